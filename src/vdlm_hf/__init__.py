@@ -1,0 +1,1 @@
+"""Latent diffusion planners, Vec2Text renderers and soft-masked diffusion LMs for transformers."""

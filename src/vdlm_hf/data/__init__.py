@@ -1,0 +1,1 @@
+"""Rows in, batches out: reading, splitting, caching and collating."""

@@ -1,0 +1,1 @@
+"""The three models, and the layers that they share."""

@@ -1,0 +1,1 @@
+"""One trainer per stage, each with its arguments."""
