@@ -1,1 +1,54 @@
-"""Latent diffusion planners, Vec2Text renderers and soft-masked diffusion LMs for transformers."""
+"""Latent diffusion planners, Vec2Text renderers and soft-masked diffusion LMs for transformers.
+
+Importing this package registers its three models with `AutoConfig` and `AutoModel`.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .models.encoder import SpanEncoder
+from .models.ssm_mdlm import SSMMDLM, SSMMDLMConfig
+from .models.vdlm import VDLMConfig, VDLMForLatentDiffusion
+from .models.vdlm.generation import VDLMGenerationConfig
+from .models.vec2text import Vec2TextConfig, Vec2TextCorrector
+from .models.vec2text.generation import InversionConfig
+
+if TYPE_CHECKING:
+    from .trainers.planner import PlannerTrainer, PlannerTrainingArguments
+    from .trainers.renderer import RendererTrainer, RendererTrainingArguments
+    from .trainers.ssm import SSMMDLMTrainer
+    from .trainers.ssm_arguments import SSMMDLMTrainingArguments
+
+# Imported on first use, so that loading a model and generating never imports `datasets`.
+_TRAINER_MODULES = {
+    "PlannerTrainer": "planner",
+    "PlannerTrainingArguments": "planner",
+    "RendererTrainer": "renderer",
+    "RendererTrainingArguments": "renderer",
+    "SSMMDLMTrainer": "ssm",
+    "SSMMDLMTrainingArguments": "ssm_arguments",
+}
+
+__all__ = [
+    "SSMMDLM",
+    "InversionConfig",
+    "PlannerTrainer",
+    "PlannerTrainingArguments",
+    "RendererTrainer",
+    "RendererTrainingArguments",
+    "SSMMDLMConfig",
+    "SSMMDLMTrainer",
+    "SSMMDLMTrainingArguments",
+    "SpanEncoder",
+    "VDLMConfig",
+    "VDLMForLatentDiffusion",
+    "VDLMGenerationConfig",
+    "Vec2TextConfig",
+    "Vec2TextCorrector",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _TRAINER_MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".trainers.{_TRAINER_MODULES[name]}", __name__), name)

@@ -1,6 +1,9 @@
 """Saved generation settings for models that do not generate left to right."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields, replace
+from numbers import Integral
 from typing import Any, Self
 
 from transformers import GenerationConfig
@@ -21,6 +24,11 @@ class GenerationSettings(GenerationConfig):
 
     def validate(self, *args: Any, **kwargs: Any) -> None:
         """Raise `ValueError` for a setting that cannot work."""
+
+    def require_integer(self, name: str, minimum: int) -> None:
+        value = getattr(self, name)
+        if not isinstance(value, Integral) or value < minimum:
+            raise ValueError(f"`{name}` must be a whole number of at least {minimum}, but is {value!r}.")
 
     def to_dict(self) -> dict[str, Any]:
         return {**asdict(self), "transformers_version": transformers_version}
@@ -68,3 +76,16 @@ class SettingsGenerationMixin:
 def hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
     """The `from_pretrained` keywords that say where files come from."""
     return {name: kwargs[name] for name in HUB_OPTIONS if kwargs.get(name) is not None}
+
+
+@contextmanager
+def evaluation_mode(model: Any) -> Iterator[None]:
+    """Switch dropout off, so that a model fresh from training generates what it will after loading."""
+    was_training = model.training
+    if was_training:
+        model.eval()
+    try:
+        yield
+    finally:
+        if was_training:
+            model.train()

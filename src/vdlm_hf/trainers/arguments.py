@@ -22,3 +22,8 @@ class StageArguments(TrainingArguments):
         if self.bf16 is None:
             self.bf16 = not self.fp16 and has_fast_bf16(device)
         super().__post_init__()
+
+    @property
+    def n_gpu(self) -> int:
+        # One process drives one GPU. The stock fallback, DataParallel, cannot split these models' batches.
+        return min(super().n_gpu, 1)

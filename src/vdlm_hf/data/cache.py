@@ -1,0 +1,122 @@
+"""The encoder's outputs, computed once and memory-mapped from disk."""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+from accelerate import PartialState
+from filelock import FileLock
+from huggingface_hub import cached_assets_path
+from tqdm.auto import tqdm
+
+from ..models.batching import batches_by_length
+from ..models.encoder import SpanEncoder
+
+# A shard is the unit of finished work: an interruption loses at most one.
+SHARD_TOKENS = 1 << 16
+Ids = Sequence[Sequence[int]]
+
+
+class CachedRows:
+    """For each text, a [length, width] view into the shard that holds it."""
+
+    def __init__(self, count: int) -> None:
+        self.shards: list[torch.Tensor] = []
+        self.places = [(0, 0, 0)] * count
+
+    def add(self, shard: torch.Tensor, indices: list[int], lengths: list[int]) -> None:
+        for index, length, end in zip(indices, lengths, accumulate(lengths), strict=True):
+            self.places[index] = (len(self.shards), end - length, end)
+        self.shards.append(shard)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        shard, start, end = self.places[index]
+        return self.shards[shard][start:end]
+
+    def stack(self, indices: Sequence[int]) -> torch.Tensor:
+        return torch.cat([self[index] for index in indices])
+
+
+class EncodingCache:
+    """Shards named by a hash of their tokens, the encoder and the precision. Processes and runs can share a folder.
+
+    Args:
+        folder: Default: `assets/vdlm_hf` in the Hugging Face cache. It can be deleted whenever no run is using it.
+        bf16: Encode in mixed precision.
+    """
+
+    def __init__(self, encoder: SpanEncoder, folder: str | Path | None, bf16: bool, progress: bool = True) -> None:
+        if encoder.config.backbone_fingerprint is None:
+            raise ValueError("This encoder has random weights. Build it with SpanEncoder.from_backbone.")
+        root = Path(folder) if folder else cached_assets_path("vdlm_hf")
+        self.folder = root / f"{encoder.config.backbone_fingerprint}-{'bf16' if bf16 else 'fp32'}"
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.encoder, self.bf16, self.progress = encoder, bf16, progress
+
+    def spans(self, spans: Sequence[str]) -> CachedRows:
+        """One fp32 embedding for each span, from before the projection."""
+        ids, width = self.encoder.span_ids(spans), self.encoder.config.embedding_size
+        return self._rows("spans", ids, [1] * len(ids), width, torch.float32, self.encoder.pooled)
+
+    def prompts(self, ids: Ids, max_bytes: float) -> CachedRows | None:
+        """bf16 token states for each prompt. `None` if they exceed `max_bytes`, or would nearly fill the disk."""
+        lengths = [sum(map(len, self.encoder.windows.windows(row))) for row in ids]
+        width = self.encoder.config.token_size
+        if 2 * width * sum(lengths) > min(max_bytes, shutil.disk_usage(self.folder).free / 2):
+            return None
+        return self._rows(
+            "prompts", ids, lengths, width, torch.bfloat16, lambda rows: torch.cat(self.encoder.token_states(rows))
+        )
+
+    def _rows(
+        self,
+        kind: str,
+        ids: Ids,
+        lengths: list[int],
+        width: int,
+        dtype: torch.dtype,
+        encode: Callable[[Ids], torch.Tensor],
+    ) -> CachedRows:
+        shards = []
+        for indices in batches_by_length([len(row) + 2 for row in ids], SHARD_TOKENS):
+            key = hashlib.sha256(str([self.encoder.config.window, *(ids[i] for i in indices)]).encode()).hexdigest()
+            shards.append((self.folder / f"{kind}-{key[:32]}.bin", indices, width * sum(lengths[i] for i in indices)))
+
+        def is_whole(path: Path, size: int) -> bool:
+            return path.is_file() and path.stat().st_size == size * dtype.itemsize
+
+        # Each process starts with its own share, then waits at the locks of the others' shares.
+        state = PartialState() if PartialState._shared_state else None
+        own = shards[state.process_index :: state.num_processes] if state else []
+        missing = {path: (indices, size) for path, indices, size in own + shards if not is_whole(path, size)}
+        for path, (indices, size) in tqdm(
+            missing.items(), f"Encoding {kind}", disable=not (self.progress and missing)
+        ):
+            with FileLock(path.with_suffix(".lock")):
+                if not is_whole(path, size):
+                    with torch.autocast(self.encoder.backbone.device.type, torch.bfloat16, enabled=self.bf16):
+                        _write_atomically(path, encode([ids[i] for i in indices]).to("cpu", dtype))
+        rows = CachedRows(len(ids))
+        for path, indices, size in shards:
+            shard = torch.from_file(str(path), size=size, dtype=dtype).view(-1, width)
+            rows.add(shard, indices, [lengths[i] for i in indices])
+        return rows
+
+
+def _write_atomically(path: Path, tensor: torch.Tensor) -> None:
+    partial = path.with_suffix(".partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(tensor.contiguous().view(torch.uint8).numpy().data)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,49 @@
+"""The order in which a trainer visits its examples."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset, Sampler
+
+BATCHES_PER_SORTED_GROUP = 16
+
+
+class Visits(Dataset[int]):
+    """A data set of visit numbers: visit `v` is to example `v % count`, and keys that visit's random draws.
+
+    So an example's masks and noise are new at each visit, and the same however batches are split or resumed.
+    """
+
+    def __init__(self, lengths: Sequence[int]) -> None:
+        self.lengths = lengths
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, visit: int) -> int:
+        return visit
+
+    def collate(self, visits: list[int]) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+class VisitSampler(Sampler[int]):
+    """Shuffled batches of similar length. An epoch's last batch is filled up, so all examples weigh the same."""
+
+    def __init__(self, lengths: Sequence[int], global_batch_size: int, seed: int) -> None:
+        self.lengths, self.batch_size, self.seed, self.epoch = np.asarray(lengths), global_batch_size, seed, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.lengths) / self.batch_size) * self.batch_size
+
+    def __iter__(self) -> Iterator[int]:
+        rng = np.random.default_rng([self.seed, self.epoch])
+        order = np.resize(rng.permutation(len(self.lengths)), len(self))
+        groups = np.arange(len(self)) // (self.batch_size * BATCHES_PER_SORTED_GROUP)
+        order = rng.permutation(order[np.lexsort((self.lengths[order], groups))].reshape(-1, self.batch_size)).ravel()
+        return iter((order + len(self.lengths) * (1 + self.epoch * len(self) + np.arange(len(self)))).tolist())

@@ -1,0 +1,206 @@
+"""A frozen text model with its pooling and projection."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoTokenizer
+from transformers import initialization as init
+from transformers.utils import cached_file
+
+from ..base import LibraryModel
+from ..batching import batches_by_length, pad_ids
+from .backbone import backbone_class, fingerprint, is_causal, position_limit
+from .configuration import SpanEncoderConfig
+from .pooling import POOLINGS, build_head, pool
+from .projection import Projection, fit_whitening
+from .recipe import read_recipe
+from .tokenization import WindowTokenizer
+
+MAX_STORED_PARAMETERS = 500_000_000
+# A CPU is fastest while a batch's activations stay in its cache; an accelerator needs far more to be busy.
+CPU_BATCH_TOKENS, ACCELERATOR_BATCH_TOKENS = 2048, 16384
+PROBE_TEXT = "Seven ferries left the harbour before noon."
+
+
+class SpanEncoder(LibraryModel):
+    """Turns spans into latents, and prompts into token states. It is never trained.
+
+    `backbone_dtype` and `backbone_device` place a backbone that checkpoints do not hold.
+    """
+
+    config_class = SpanEncoderConfig
+    config: SpanEncoderConfig
+    _supports_sdpa = True
+    _keep_in_fp32_modules_strict = ["projection"]
+
+    probe: torch.Tensor
+
+    def __init__(self, config: SpanEncoderConfig) -> None:
+        super().__init__(config)
+        self.tokenizer: Any = None
+        self.backbone_dtype: torch.dtype | str = "auto"
+        self.backbone_device: torch.device | str | None = None
+        self.text_model = backbone_class(config.text_config).from_config(config.text_config) if config.stored else None
+        self.head = build_head(config.head)
+        self.projection = Projection(config.embedding_size, config.latent_size) if config.latent_size else None
+        self.register_buffer("probe", torch.zeros(config.embedding_size))
+        self.post_init()
+        self.requires_grad_(False).eval()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        if module is self:
+            init.zeros_(self.probe)
+
+    @classmethod
+    def from_backbone(
+        cls,
+        source: str | Path,
+        *,
+        pooling: str | None = None,
+        revision: str | None = None,
+        stored: bool | None = None,
+        dtype: torch.dtype | str = "auto",
+        device: torch.device | str | None = None,
+    ) -> Self:
+        """Wrap a transformers or sentence-transformers model. Until `fit_projection`, latents are its embeddings.
+
+        Args:
+            pooling: Default: the sentence-transformers model's own; else "lasttoken" if causal, "mean" if not.
+            stored: Whether checkpoints hold the weights. Default: up to 500M parameters.
+            dtype, device: For a backbone that is not stored. A stored one follows its model.
+        """
+        if pooling is not None and not set(pooling.split("+")) <= set(POOLINGS):
+            raise ValueError(f"Unknown pooling {pooling!r}. Choose from: {', '.join(POOLINGS)}.")
+        local = Path(source).is_dir()
+        source = str(Path(source).resolve() if local else source)
+        recipe = read_recipe(source, revision)
+        where = {"revision": revision, "subfolder": recipe.subfolder, "trust_remote_code": False}
+        text_config = AutoConfig.from_pretrained(source, **where)
+        backbone = backbone_class(text_config).from_pretrained(source, dtype=dtype, **where)
+        tokenizer = AutoTokenizer.from_pretrained(source, **where)
+        stored = backbone.num_parameters() <= MAX_STORED_PARAMETERS if stored is None else stored
+        pooling = pooling or recipe.pooling or ("lasttoken" if is_causal(backbone) else "mean")
+        dense_sizes = [step["out_features"] for step in recipe.head if step != "normalize"]
+        settings = {"pooling": pooling, "head": recipe.head, "prefix": recipe.prefix, "lowercase": recipe.lowercase}
+        # A pooler that the checkpoint lacks is random, and is never used.
+        weights = [weight for name, weight in backbone.state_dict().items() if not name.startswith("pooler.")]
+        config = SpanEncoderConfig(
+            text_config=text_config,
+            source=None if local and stored else str(Path(source, recipe.subfolder)) if local else source,
+            revision=None if local else Path(cached_file(source, "config.json", revision=revision)).parent.name,
+            stored=False,
+            window=recipe.window or position_limit(backbone, tokenizer),
+            embedding_size=dense_sizes[-1] if dense_sizes else text_config.hidden_size * len(pooling.split("+")),
+            backbone_fingerprint=fingerprint(
+                [settings, tokenizer.get_vocab()], [*weights, *recipe.head_weights.values()]
+            ),
+            **settings,
+        )
+        encoder = cls(config)
+        encoder.head.load_state_dict(recipe.head_weights)
+        encoder.tokenizer, encoder.backbone_device, config.stored = tokenizer, device, stored
+        if stored:
+            encoder.text_model = backbone.float()
+            config.text_config = backbone.config
+            backbone.config.dtype = torch.float32
+            encoder.post_init()
+        else:
+            encoder.__dict__["_referenced_backbone"] = backbone
+        encoder.probe.copy_(encoder.pooled(encoder.windows.ids([PROBE_TEXT]))[0])
+        return encoder.requires_grad_(False).eval()
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = False
+        if self.text_model is not None and self.text_model.training:
+            self.text_model.eval()
+        return self
+
+    @cached_property
+    def windows(self) -> WindowTokenizer:
+        if self.tokenizer is None:
+            raise ValueError("This encoder has no tokenizer. Load the model with from_pretrained, or set `tokenizer`.")
+        return WindowTokenizer(self.tokenizer, self.config)
+
+    @property
+    def device(self) -> torch.device:
+        return self.probe.device
+
+    @property
+    def backbone(self) -> Any:
+        if self.text_model is not None:
+            return self.text_model
+        # Kept in __dict__, the backbone is no submodule: state dicts, `to` and wrappers such as FSDP pass it by.
+        if "_referenced_backbone" not in self.__dict__:
+            self._load_referenced_backbone()
+        backbone, device = self.__dict__["_referenced_backbone"], torch.device(self.backbone_device or self.device)
+        return backbone if backbone.device == device else backbone.to(device)
+
+    def _load_referenced_backbone(self) -> None:
+        config = self.config
+        self.__dict__["_referenced_backbone"] = backbone_class(config.text_config).from_pretrained(
+            config.source, revision=config.revision, dtype=self.backbone_dtype, trust_remote_code=False
+        )
+        if torch.cosine_similarity(self.pooled(self.windows.ids([PROBE_TEXT]))[0], self.probe.float(), 0) < 0.99:
+            del self.__dict__["_referenced_backbone"]
+            raise ValueError(
+                f"The encoder at {config.source} is not the one that this model was trained with. "
+                "Restore it, or point `source` in the model's config.json at a copy."
+            )
+
+    def _encode(self, windows: list[list[int]]) -> Iterator[tuple[list[int], torch.Tensor, torch.Tensor]]:
+        backbone = self.backbone
+        budget = CPU_BATCH_TOKENS if backbone.device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
+        options = {"use_cache": False} if getattr(backbone.config, "use_cache", False) else {}
+        for batch in batches_by_length([len(window) for window in windows], budget):
+            ids, mask = pad_ids([windows[i] for i in batch], self.windows.pad_id, backbone.device)
+            yield batch, backbone(input_ids=ids, attention_mask=mask.long(), **options).last_hidden_state, mask
+
+    @torch.no_grad()
+    def pooled(self, rows: Sequence[Sequence[int]]) -> torch.Tensor:
+        """Embeddings before the projection, from unframed ids that fit one window."""
+        embeddings = torch.empty(len(rows), self.config.embedding_size, device=self.device, dtype=torch.float32)
+        for batch, states, mask in self._encode([self.windows.frame(row) for row in rows]):
+            embeddings[batch] = self.head(pool(states, mask, self.config.pooling).to(self.device))
+        return embeddings
+
+    @torch.no_grad()
+    def token_states(self, rows: Sequence[Sequence[int]]) -> list[torch.Tensor]:
+        """One [tokens, width] tensor for each row of unframed ids, however many windows it takes."""
+        windows_by_row = [self.windows.windows(row) for row in rows]
+        windows = [window for row in windows_by_row for window in row]
+        encoded: dict[int, torch.Tensor] = {}
+        for batch, states, _ in self._encode(windows):
+            encoded |= {i: row[: len(windows[i])] for i, row in zip(batch, states.to(self.device), strict=True)}
+        in_order = (encoded[i] for i in range(len(windows)))
+        return [torch.cat([next(in_order) for _ in row]) for row in windows_by_row]
+
+    def span_ids(self, spans: Sequence[str]) -> list[list[int]]:
+        remedy = "That is all the encoder reads at once: split the text, or choose an encoder with a longer window."
+        return self.windows.ids_within(spans, self.windows.capacity, remedy)
+
+    def project(self, embeddings: torch.Tensor) -> torch.Tensor:
+        return embeddings.to(self.device) if self.projection is None else self.projection(embeddings)
+
+    def forward(self, texts: Sequence[str], *, project: bool = True) -> torch.Tensor:
+        """[texts, size] latents, or embeddings if not `project`. Each distinct text is encoded once."""
+        places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
+        embeddings = self.pooled(self.span_ids(list(places)))[[places[text] for text in texts]]
+        return self.project(embeddings) if project else embeddings
+
+    def fit_projection(self, embeddings: Iterable[torch.Tensor], latent_size: int | None) -> None:
+        """Fix the latent space for good, from chunks of embeddings. A size of `None` keeps them as they are."""
+        config = self.config
+        if config.fingerprint is not None:
+            raise ValueError("This encoder's projection is already fitted, and models may depend on it.")
+        config.fingerprint = config.backbone_fingerprint
+        if latent_size is not None:
+            config.latent_size = min(latent_size, config.embedding_size)
+            mean, matrix = fit_whitening(embeddings, config.latent_size)
+            self.projection = Projection(config.embedding_size, config.latent_size).to(self.device)
+            self.projection.load_state_dict({"mean": mean, "matrix": matrix})
+            config.fingerprint = fingerprint(config.backbone_fingerprint, [mean, matrix])

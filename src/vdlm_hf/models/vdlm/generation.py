@@ -1,0 +1,263 @@
+"""`generate`: from prompts to plans to text."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from transformers.utils import ModelOutput
+
+from ..batching import batches_by_length, pad_states
+from ..draws import RowDraws
+from ..generation import GenerationSettings, SettingsGenerationMixin, evaluation_mode
+from ..vec2text.generation import Hypothesis, HypothesisEmbedder
+from .joining import join_spans
+from .sampling import ORDERS, Plan, Step, commit_means, fill, remask_least_certain
+
+FixedSpans = Mapping[int, str] | Sequence[str | None]
+# Long prompts make batches smaller, so that memory stays flat.
+PROMPT_TOKENS_PER_ROW = 256
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class VDLMGenerationConfig(GenerationSettings):
+    """
+    Args:
+        num_steps: The most denoising steps in a pass. `None` fills one slot a step.
+        order: Which slots come first: "confidence", "left_to_right" or "random".
+        num_revisions: Further passes, each of which masks the least certain spans and fills them again.
+        revision_fraction: The share of spans that such a pass masks.
+        anchor: Render each span as it is committed, and show the planner that text's latent.
+        render: If false, the renderer is never called and only latents come back.
+        num_corrections: The most corrections when rendering a span.
+        seed: Fixes the random order. `None` draws from torch's global generator.
+        batch_size: Prompts planned together, which bounds memory.
+        output_trace: Return what happened at each step.
+    """
+
+    num_steps: int | None = None
+    order: str = "confidence"
+    num_revisions: int = 0
+    revision_fraction: float = 0.25
+    anchor: bool = True
+    render: bool = True
+    num_corrections: int = 10
+    seed: int | None = None
+    batch_size: int = 256
+    output_trace: bool = False
+
+    def validate(self, *args: Any, **kwargs: Any) -> None:
+        if self.num_steps is not None:
+            self.require_integer("num_steps", minimum=1)
+        self.require_integer("num_revisions", minimum=0)
+        self.require_integer("num_corrections", minimum=0)
+        self.require_integer("batch_size", minimum=1)
+        if self.order not in ORDERS:
+            raise ValueError(f"Unknown order {self.order!r}. Choose from: {', '.join(ORDERS)}.")
+        if not 0 < self.revision_fraction <= 1:
+            raise ValueError(f"`revision_fraction` must be above 0 and at most 1, but is {self.revision_fraction}.")
+
+
+class Commitment(NamedTuple):
+    """One slot being filled. `hypotheses` are the renderer's attempts, if this latent was rendered."""
+
+    revision: int
+    step: int
+    slot: int
+    confidence: float
+    text: str | None
+    hypotheses: list[Hypothesis]
+
+
+@dataclass
+class VDLMGenerationOutput(ModelOutput):
+    """
+    Args:
+        texts: One text per prompt. `None`, like `steps`, if `render` is off.
+        steps: One list of span strings per prompt.
+        latents: [prompts, slots, size], zero past each plan's end.
+        span_mask: [prompts, slots], true where a slot holds a span.
+        confidences: [prompts, slots], exp(-expected error) of each span. 1 for a fixed span, 0 for a pad.
+        trace: One list of commitments per prompt, if asked for.
+    """
+
+    texts: list[str] | None = None
+    steps: list[list[str]] | None = None
+    latents: Any = None
+    span_mask: Any = None
+    confidences: Any = None
+    trace: list[list[Commitment]] | None = None
+
+
+class SlotRenderer:
+    """Renders slots of one batch, and keeps every attempt at each in order."""
+
+    def __init__(self, renderer: Any, num_corrections: int, embedder: HypothesisEmbedder) -> None:
+        self.invert = partial(renderer.invert, num_steps=num_corrections, output_trace=True, embedder=embedder)
+        self.renderings: dict[tuple[int, int], list[tuple[str, list[Hypothesis]]]] = {}
+
+    def __call__(self, latents: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+        """The latents of the rendered texts."""
+        output = self.invert(latents[slots])
+        for (row, slot), text, hypotheses in zip(slots.nonzero().tolist(), output.texts, output.trace, strict=True):
+            self.renderings.setdefault((row, slot), []).append((text, hypotheses))
+        return output.embeddings
+
+
+class VDLMGenerationMixin(SettingsGenerationMixin):
+    config: Any
+    device: torch.device
+    encoder: Any
+    planner: Any
+    renderer: Any
+
+    @torch.no_grad()
+    def generate(
+        self,
+        prompts: str | Sequence[str] | torch.Tensor | None = None,
+        attention_mask: torch.Tensor | None = None,
+        *,
+        input_ids: torch.Tensor | None = None,
+        token_type_ids: torch.Tensor | None = None,
+        fixed_spans: Sequence[FixedSpans | None] | FixedSpans | None = None,
+        generation_config: VDLMGenerationConfig | None = None,
+        **overrides: Any,
+    ) -> VDLMGenerationOutput:
+        """Plan and render one text per prompt. Other keywords override the `VDLMGenerationConfig`.
+
+        Args:
+            prompts: A string, a list of strings, or ids from the encoder's tokenizer (also as `input_ids`).
+            token_type_ids: Not used. Accepted so that a tokenizer's output can be passed whole.
+            fixed_spans: For each prompt, spans that its plan must keep: a dict from slot to text, or a list with
+                `None` at each slot to fill, which also fixes the length. For a single string, one dict or list.
+        """
+        settings = (generation_config or self.generation_config).overridden(**overrides)
+        if (prompts is None) == (input_ids is None):
+            raise ValueError("Pass either prompts or input_ids. For no prompt, pass an empty string.")
+        if settings.render and self.renderer is None:
+            raise ValueError("This planner has no renderer. Train or attach one, or pass render=False for latents.")
+        rows = self.prompt_ids(input_ids if prompts is None else prompts, attention_mask)
+        fixed: Any = [fixed_spans] if isinstance(prompts, str) else fixed_spans or [None] * len(rows)
+        if isinstance(fixed, Mapping) or len(fixed) != len(rows):
+            raise ValueError(f"`fixed_spans` must be a list with one entry for each of the {len(rows)} prompts.")
+        seed = settings.seed
+        if seed is None:
+            seed = int(torch.randint(2**62, ())) if settings.order == "random" else 0
+
+        shape = (len(rows), self.config.num_slots)
+        tensors = {
+            "latents": torch.zeros(*shape, self.encoder.config.output_size, device=self.device),
+            "span_mask": torch.zeros(shape, dtype=torch.bool, device=self.device),
+            "confidences": torch.zeros(shape, device=self.device),
+        }
+        names = ["texts", "steps"] * settings.render + ["trace"] * settings.output_trace
+        lists: dict[str, list[Any]] = {name: [None] * len(rows) for name in names}
+        embedder = HypothesisEmbedder(self.encoder)
+        max_rows = settings.batch_size
+        with evaluation_mode(self):
+            for batch in batches_by_length([len(row) for row in rows], max_rows * PROMPT_TOKENS_PER_ROW, max_rows):
+                output = self._generate_batch(
+                    [rows[i] for i in batch], [fixed[i] for i in batch], settings, seed, embedder
+                )
+                for name, tensor in tensors.items():
+                    tensor[batch] = output[name]
+                for name, values in lists.items():
+                    for index, value in zip(batch, output[name], strict=True):
+                        values[index] = value
+        return VDLMGenerationOutput(**lists, **tensors)
+
+    def prompt_ids(self, prompts: Any, attention_mask: torch.Tensor | None = None) -> list[list[int]]:
+        """The prompts' own tokens, without padding or special tokens. An error if one is over the limit."""
+        windows, limit = self.encoder.windows, self.config.max_prompt_tokens
+        remedy = "Shorten the prompt, or raise `max_prompt_tokens`."
+        if not isinstance(prompts, torch.Tensor):
+            prompts = [prompts] if isinstance(prompts, str) else list(prompts)
+            if wrong := [prompt for prompt in prompts if not isinstance(prompt, str)]:
+                raise ValueError(f"Prompts must be strings or one tensor of ids, not {type(wrong[0]).__name__}.")
+            return windows.ids_within(prompts, limit, remedy)
+        ids = torch.atleast_2d(prompts)
+        mask = torch.ones_like(ids) if attention_mask is None else torch.atleast_2d(attention_mask)
+        if attention_mask is None and windows.tokenizer.pad_token_id not in (None, *windows.closing):
+            mask = ids != windows.tokenizer.pad_token_id
+        if ids.is_floating_point() or mask.shape != ids.shape or ((ids < 0) | (ids >= len(windows.tokenizer))).any():
+            raise ValueError("`input_ids` must come from this model's tokenizer, with a mask of the same shape.")
+        rows = [windows.unframe(row[keep].tolist()) for row, keep in zip(ids.cpu(), mask.bool().cpu(), strict=True)]
+        if any(len(row) > limit for row in rows):
+            raise ValueError(f"A prompt is longer than the limit of {limit} tokens. {remedy}")
+        return rows
+
+    def _starting_plan(self, fixed: list[FixedSpans | None]) -> tuple[Plan, dict[tuple[int, int], str]]:
+        """A masked plan that holds the caller's spans, and those spans by row and slot."""
+        slots = self.config.num_slots
+        plan = Plan.blank(len(fixed), slots, self.encoder.config.output_size, self.device)
+        texts = {}
+        for row, spans in enumerate(fixed):
+            if isinstance(spans, str):
+                raise ValueError("A prompt's `fixed_spans` must be a dict or a list of spans, not a string.")
+            by_slot = spans if isinstance(spans, Mapping) else dict(enumerate(spans or ()))
+            if outside := [slot for slot in by_slot if slot not in range(slots)]:
+                raise ValueError(f"`fixed_spans` uses slot {outside[0]!r}, but the slots are 0 to {slots - 1}.")
+            if spans and not isinstance(spans, Mapping):
+                plan.masked[row, len(spans) :] = False
+                plan.required[row, : len(spans)] = True
+            texts |= {(row, slot): text for slot, text in by_slot.items() if text is not None}
+        if texts:
+            places = tuple(torch.tensor(list(texts), device=self.device).T)
+            plan.latents[places] = self.encoder(list(texts.values()))
+            plan.masked[places], plan.span_mask[places], plan.required[places] = False, True, True
+        return plan, texts
+
+    def _generate_batch(
+        self,
+        rows: list[list[int]],
+        fixed: list[FixedSpans | None],
+        settings: VDLMGenerationConfig,
+        seed: int,
+        embedder: HypothesisEmbedder,
+    ) -> VDLMGenerationOutput:
+        plan, texts = self._starting_plan(fixed)
+        revisable = ~plan.span_mask
+        predict = partial(self.planner, self.planner.read_prompts(*pad_states(self.encoder.token_states(rows))))
+        draws = RowDraws(seed, [int.from_bytes(hashlib.sha256(str(row).encode()).digest()[:8]) for row in rows])
+        render = SlotRenderer(self.renderer, settings.num_corrections, embedder) if settings.render else None
+        commit = render if render and settings.anchor else commit_means
+        passes: list[list[Step]] = []
+        for revision in range(settings.num_revisions + 1):
+            plan = remask_least_certain(plan, revisable, settings.revision_fraction) if revision else plan
+            passes.append(
+                fill(predict, plan, order=settings.order, num_steps=settings.num_steps, draws=draws, commit=commit)
+            )
+            plan = passes[-1][-1].after
+
+        output = VDLMGenerationOutput(
+            latents=plan.latents, span_mask=plan.span_mask, confidences=(-plan.errors).exp() * plan.span_mask
+        )
+        if render:
+            if not settings.anchor:
+                render(plan.latents, plan.span_mask & revisable)
+            texts |= {place: attempts[-1][0] for place, attempts in render.renderings.items()}
+            output.steps = [[texts[row, slot] for slot in range(n)] for row, n in enumerate(plan.span_mask.sum(1))]
+            output.texts = [self._join(*row) for row in zip(output.steps, plan.separators.tolist(), strict=True)]
+        if settings.output_trace:
+            output.trace = _trace(passes, render.renderings if render else {})
+        return output
+
+    def _join(self, spans: list[str], separator_ids: list[list[int]]) -> str:
+        ids = [*(before for before, _ in separator_ids[: len(spans)]), separator_ids[len(spans) - 1][1]]
+        return join_spans(spans, [self.config.separators[i] for i in ids])
+
+
+def _trace(
+    passes: list[list[Step]], renderings: dict[tuple[int, int], list[tuple[str, list[Hypothesis]]]]
+) -> list[list[Commitment]]:
+    trace: list[list[Commitment]] = [[] for _ in passes[0][0].revealed]
+    # Walking backwards pairs each slot's last commitment with its last rendering, the only one without anchoring.
+    for revision, steps in reversed(list(enumerate(passes))):
+        for number, step in reversed(list(enumerate(steps))):
+            confidences = (-step.after.errors).exp().tolist()
+            for row, slot in reversed(step.revealed.nonzero().tolist()):
+                text, hypotheses = renderings[row, slot].pop() if renderings.get((row, slot)) else (None, [])
+                trace[row].insert(0, Commitment(revision, number, slot, confidences[row][slot], text, hypotheses))
+    return trace

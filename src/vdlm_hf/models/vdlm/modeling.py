@@ -1,0 +1,127 @@
+"""`VDLMForLatentDiffusion`: a planner, with its encoder and renderer."""
+
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from transformers.utils import ModelOutput
+
+from ..batching import pad_states
+from ..encoder import SpanEncoder
+from ..growing import grow_rows
+from ..vec2text import Vec2TextCorrector
+from ..with_encoder import ModelWithEncoder
+from .configuration import VDLMConfig, require_same_space
+from .denoiser import Denoiser, PromptMemory
+from .generation import VDLMGenerationConfig, VDLMGenerationMixin
+from .losses import planner_losses
+
+
+@dataclass
+class VDLMOutput(ModelOutput):
+    """The loss and its parts, given `span_mask`; and the prediction for each [plan, slot]."""
+
+    loss: torch.Tensor | None = None
+    latents: torch.Tensor | None = None
+    stop_logits: torch.Tensor | None = None
+    separator_logits: torch.Tensor | None = None
+    errors: torch.Tensor | None = None
+    losses: dict[str, torch.Tensor] | None = None
+
+
+class VDLMForLatentDiffusion(ModelWithEncoder, VDLMGenerationMixin):
+    """Plans a text as span latents by masked diffusion, and renders each span.
+
+    An attached renderer holds the encoder for both. It is stored once, and the renderer stays a whole model.
+    """
+
+    config_class = VDLMConfig
+    config: VDLMConfig
+    generation_config_class = VDLMGenerationConfig
+
+    def __init__(self, config: VDLMConfig, encoder: SpanEncoder | None = None) -> None:
+        super().__init__(config)
+        self.renderer = Vec2TextCorrector(config.renderer_config, encoder) if config.renderer_config else None
+        self.own_encoder = None if self.renderer else encoder or SpanEncoder(config.encoder_config)
+        self.planner = Denoiser(config)
+        config.encoder_config = self.encoder.config
+        self.post_init()
+
+    @classmethod
+    def from_encoder(cls, encoder: SpanEncoder, **settings: Any) -> Self:
+        """A new planner in `encoder`'s latent space. `settings` are fields of `VDLMConfig`."""
+        if unknown := sorted(set(settings) - set(VDLMConfig.__dataclass_fields__)):
+            raise ValueError(f"VDLMConfig has no field {', '.join(unknown)}. Check the spelling.")
+        config = VDLMConfig(encoder_config=copy.deepcopy(encoder.config), **settings)
+        return cls(config, encoder).to(encoder.device).eval()
+
+    @property
+    def encoder(self) -> SpanEncoder:  # type: ignore[override]
+        return self.own_encoder or self.renderer.encoder
+
+    @property
+    def tokenizer(self) -> Any:
+        """The tokenizer for `input_ids`."""
+        return self.encoder.tokenizer
+
+    def tokenizer_owners(self) -> dict[str, Any]:
+        return self.renderer.tokenizer_owners() if self.renderer else {"": self.encoder}
+
+    def attach_renderer(self, renderer: Vec2TextCorrector) -> None:
+        """Render with `renderer` from now on. It must invert this planner's latent space."""
+        require_same_space(self.encoder.config, renderer.encoder.config)
+        self.renderer, self.own_encoder = renderer.to(self.device), None
+        self.config.encoder_config, self.config.renderer_config = renderer.encoder.config, renderer.config
+        self.post_init()
+
+    def make_room(self, num_slots: int, separators: Iterable[str]) -> None:
+        """Add slots and separators that new data needs. What was learnt is kept."""
+        config = self.config
+        config.num_slots = max(config.num_slots, num_slots)
+        config.separators = list(dict.fromkeys([*config.separators, *separators]))
+        grow_rows(self.planner.slot_embedding, config.num_slots)
+        grow_rows(self.planner.separator_head, 2 * len(config.separators))
+
+    def read_prompts(
+        self,
+        input_ids: torch.Tensor | None = None,
+        attention_mask: torch.Tensor | None = None,
+        prompt_states: torch.Tensor | None = None,
+    ) -> PromptMemory:
+        """Keys and values from ids, or from right-padded token states that the encoder made earlier."""
+        if prompt_states is None:
+            if input_ids is None:
+                raise ValueError("Pass the prompts as input_ids or as prompt_states.")
+            prompt_states, attention_mask = pad_states(
+                self.encoder.token_states(self.prompt_ids(input_ids, attention_mask))
+            )
+        mask = prompt_states.new_ones(prompt_states.shape[:2]) if attention_mask is None else attention_mask
+        return self.planner.read_prompts(prompt_states, mask)
+
+    def forward(
+        self,
+        input_ids: torch.Tensor | None = None,
+        attention_mask: torch.Tensor | None = None,
+        *,
+        latents: torch.Tensor,
+        masked: torch.Tensor,
+        prompt_states: torch.Tensor | None = None,
+        span_mask: torch.Tensor | None = None,
+        separators: torch.Tensor | None = None,
+        stop_loss_weight: float = 0.3,
+    ) -> VDLMOutput:
+        """One denoising pass.
+
+        Args:
+            latents: [plans, slots, size], zero at pads. There may be several consecutive plans for each prompt.
+            masked: [plans, slots], the slots to hide and predict.
+            span_mask: [plans, slots], the slots that hold spans. If given, `latents` are also the targets of a loss.
+            separators: [plans, slots, 2], the targets of the separator loss.
+        """
+        prediction = self.planner(self.read_prompts(input_ids, attention_mask, prompt_states), latents, masked)
+        if span_mask is None:
+            return VDLMOutput(**prediction._asdict())
+        parts = planner_losses(prediction, latents, span_mask, masked, separators)
+        return VDLMOutput(loss=parts.total(stop_loss_weight), losses=parts._asdict(), **prediction._asdict())

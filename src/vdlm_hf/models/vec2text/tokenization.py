@@ -1,0 +1,90 @@
+"""Renderer tokenizers that give back exactly the text that they were given."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import PreTrainedTokenizerFast
+
+from ..encoder.tokenization import excerpt
+
+PAD, END = "<pad>", "</s>"
+SPACE = "▁"
+
+
+def _wrap(backend: Tokenizer, pad: str, end: str) -> Any:
+    backend.post_processor = processors.TemplateProcessing(
+        single=f"$A {end}", special_tokens=[(end, backend.token_to_id(end))]
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        pad_token=pad,
+        eos_token=end,
+        split_special_tokens=True,
+        clean_up_tokenization_spaces=False,
+    )
+
+
+def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Any:
+    """A byte-level BPE, which can write any text."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        min_frequency=2,
+        special_tokens=[PAD, END],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator(texts, trainer)
+    return _wrap(backend, PAD, END)
+
+
+def with_byte_fallback(tokenizer: Any) -> Any:
+    """A SentencePiece tokenizer that spells out in bytes what it would have dropped. Existing ids are kept."""
+    model = json.loads(tokenizer.backend_tokenizer.to_str())["model"] if tokenizer.is_fast else {}
+    if model.get("type") != "Unigram" or model.get("byte_fallback"):
+        return tokenizer
+    pieces = [(piece, score) for piece, score in model["vocab"]]
+    lowest = min(score for _, score in pieces)
+    pieces += [(f"<0x{byte:02X}>", lowest) for byte in range(256)]
+    backend = Tokenizer(models.Unigram(pieces, model["unk_id"], byte_fallback=True))
+    # With "<" set apart, text such as "</s>" or "<0x41>" cannot be taken for the piece of that name.
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [pre_tokenizers.Metaspace(SPACE), pre_tokenizers.Split("<", "isolated")]
+    )
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    )
+    return _wrap(backend, tokenizer.pad_token, tokenizer.eos_token)
+
+
+def encode_texts(tokenizer: Any, texts: Sequence[str]) -> list[list[int]]:
+    """Each text's ids, with the end token."""
+    return tokenizer(list(texts), return_attention_mask=False, verbose=False).input_ids if texts else []
+
+
+def decode_texts(tokenizer: Any, rows: Sequence[Sequence[int]]) -> list[str]:
+    # A T5's table is often longer than its vocabulary, and ByT5's tokenizer fails on the surplus ids.
+    size = len(tokenizer)
+    return [tokenizer.decode([i for i in row if i < size], skip_special_tokens=True) for row in rows]
+
+
+def first_altered(tokenizer: Any, texts: Sequence[str]) -> tuple[str, str] | None:
+    """The first text that does not survive a round trip, and what becomes of it."""
+    restored = decode_texts(tokenizer, encode_texts(tokenizer, texts))
+    return next((pair for pair in zip(texts, restored, strict=True) if pair[0] != pair[1]), None)
+
+
+def tokenizer_that_writes(tokenizer: Any, texts: Sequence[str]) -> Any:
+    """`tokenizer`, extended if `texts` need it. An error if that is not enough."""
+    if first_altered(tokenizer, texts) is None:
+        return tokenizer
+    tokenizer = with_byte_fallback(tokenizer)
+    if altered := first_altered(tokenizer, texts):
+        raise ValueError(
+            f"The renderer's tokenizer cannot represent the span {excerpt(altered[0])}: it becomes "
+            f"{excerpt(altered[1])}. Train a renderer from scratch, with no backbone, or change that text."
+        )
+    return tokenizer

@@ -1,0 +1,61 @@
+"""Saving and loading for the models that carry an encoder and tokenizers."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer
+
+from .base import LibraryModel
+from .encoder import SpanEncoder
+from .generation import hub_options
+
+RENDERER_TOKENIZER_FOLDER = "renderer_tokenizer"
+
+
+class ModelWithEncoder(LibraryModel):
+    """The encoder's tokenizer sits at a checkpoint's root, where `AutoTokenizer` finds it for `input_ids`."""
+
+    _supports_sdpa = True
+    supports_gradient_checkpointing = True
+
+    encoder: SpanEncoder
+
+    def tokenizer_owners(self) -> dict[str, Any]:
+        """The parts that have a `tokenizer`, by its subfolder."""
+        raise NotImplementedError
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: str | Path,
+        *args: Any,
+        encoder_dtype: torch.dtype | str = "auto",
+        encoder_device: torch.device | str | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """As in transformers. `encoder_dtype` and `encoder_device` place an encoder that the checkpoint refers to."""
+        source, options = pretrained_model_name_or_path, hub_options(kwargs)
+        wants_report = kwargs.pop("output_loading_info", False)
+        model, report = super().from_pretrained(source, *args, output_loading_info=True, **kwargs)
+        if missing := sorted(report["missing_keys"]):
+            raise ValueError(
+                f"{source} lacks {len(missing)} weights of a {cls.__name__}, such as {missing[0]}. "
+                "Check that it is this kind of model, and that it was copied whole."
+            )
+        model.encoder.requires_grad_(False)
+        model.encoder.backbone_dtype, model.encoder.backbone_device = encoder_dtype, encoder_device
+        root = options.pop("subfolder", "")
+        for folder, owner in model.tokenizer_owners().items():
+            subfolder = "/".join(filter(None, (root, folder)))
+            owner.tokenizer = AutoTokenizer.from_pretrained(
+                source, subfolder=subfolder, config=model.config, trust_remote_code=False, **options
+            )
+        return (model, report) if wants_report else model
+
+    def save_pretrained(self, save_directory: str | Path, is_main_process: bool = True, **kwargs: Any) -> None:
+        if is_main_process:
+            for folder, owner in self.tokenizer_owners().items():
+                if owner.tokenizer is not None:
+                    owner.tokenizer.save_pretrained(Path(save_directory, folder))
+        super().save_pretrained(save_directory, is_main_process=is_main_process, **kwargs)

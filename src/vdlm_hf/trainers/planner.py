@@ -1,0 +1,129 @@
+"""Stage I on plain text, and supervised fine-tuning on prompts and completions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import set_seed
+
+from ..data.encoded import EncodedPlans
+from ..data.examples import Example, distinct_spans, fit_to_slots, read_examples
+from ..models.draws import RowDraws
+from ..models.vdlm import VDLMForLatentDiffusion
+from ..models.vdlm.losses import draw_masks
+from ..models.vec2text import Vec2TextCorrector
+from .latent import LatentArguments, LatentTrainer
+from .options import PlannerOptions
+from .sizing import PLANNER_SHAPE_OPTIONS, given, planner_shape, slots_for
+from .starting import (
+    damped_occurrences,
+    fit_latent_space,
+    load_if_ours,
+    new_encoder,
+    refuse_another_encoder,
+    refuse_conflicts,
+    span_bounds,
+)
+
+PROMPTS_FOR_STATISTICS = 512
+
+
+@dataclass
+class PlannerTrainingArguments(PlannerOptions, LatentArguments):
+    def __post_init__(self) -> None:
+        self.require_at_least(1, "masks_per_example", "hidden_size", "num_slots", "max_prompt_tokens")
+        self.require_share("suffix_mask_share", "prompt_dropout")
+        super().__post_init__()
+
+
+def masked_plans(batch: dict[str, Any], encoder: Any, options: Any) -> dict[str, torch.Tensor]:
+    """A collated batch as `masks_per_example` masked plans for each prompt."""
+    span_mask, copies = batch["span_mask"], options.masks_per_example
+    projected = encoder.project(batch["embeddings"])
+    latents = projected.new_zeros(*span_mask.shape, projected.shape[1]).masked_scatter(span_mask[..., None], projected)
+    plans = {"latents": latents, "span_mask": span_mask, "separators": batch["separators"]}
+    plans = {name: tensor.repeat_interleave(copies, 0) for name, tensor in plans.items()}
+    uniforms = RowDraws(options.seed, batch["visits"]).uniform(copies, span_mask.shape[1] + 2).flatten(0, 1)
+    return plans | {"masked": draw_masks(uniforms.to(span_mask.device), plans["span_mask"], options.suffix_mask_share)}
+
+
+class PlannerTrainer(LatentTrainer):
+    """Trains a planner to restore masked spans.
+
+    Args:
+        model: A planner to continue from, or its name or folder. Otherwise a new planner is sized for the data: on a
+            renderer's encoder if this is a renderer, on this text model if it names one, or on `args.encoder`.
+        train_dataset, eval_dataset: Rows with `text`, `prompt` and `completion`, or `messages`.
+        kwargs: As for `transformers.Trainer`.
+    """
+
+    def __init__(
+        self,
+        model: VDLMForLatentDiffusion | Vec2TextCorrector | str | None = None,
+        args: PlannerTrainingArguments | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        args = args or PlannerTrainingArguments()
+        set_seed(args.seed)
+        start = load_if_ours(model, args)
+        examples = read_examples(train_dataset, *span_bounds(args, getattr(start, "config", None)))
+        planner, examples = _planner_for(examples, start, args)
+        rate = (0.8 if args.use_muon else 0.3) / planner.config.hidden_size
+        super().__init__(planner, args.completed(len(examples), rate), eval_dataset, examples, **kwargs)
+        prompts = self.train_dataset.prompts
+        sample = prompts.ids[:: len(prompts.ids) // PROMPTS_FOR_STATISTICS + 1]
+        planner.planner.prompt_reader.fit(torch.cat(planner.encoder.token_states(sample)))
+
+    def read_rows(self, rows: Any) -> list[Example]:
+        config = self.base_model.config
+        examples = read_examples(rows, config.min_span_chars, config.max_span_chars)
+        return list(fit_to_slots(examples, config.num_slots, self.args.seed))
+
+    def encode(self, examples: list[Example]) -> EncodedPlans:
+        model = self.base_model
+        return EncodedPlans(examples, model, self.args.cache_for(model.encoder), self.args.max_cache_gb * 1e9)
+
+    def trained_parts(self) -> list[nn.Module]:
+        return [self.base_model.planner]
+
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+        plans = masked_plans(inputs, self.base_model.encoder, self.args)
+        output = model(**inputs["prompts"], **plans, stop_loss_weight=self.args.stop_loss_weight)
+        self.record(**{f"{name}_loss": part for name, part in output.losses.items()})
+        return output.loss
+
+
+def _planner_for(
+    examples: list[Example], start: Any, args: PlannerTrainingArguments
+) -> tuple[VDLMForLatentDiffusion, list[Example]]:
+    """A planner that can hold the examples, and the examples fitted to its slots."""
+    continuing = isinstance(start, VDLMForLatentDiffusion)
+    if isinstance(start, nn.Module):
+        encoder = start.to(args.device).encoder
+        refuse_another_encoder(args, encoder)
+    else:
+        encoder = new_encoder(args, start).to(args.device)
+    slots = args.num_slots or slots_for([len(example.target.spans) for example in examples])
+    if continuing:
+        refuse_conflicts(args, {name: getattr(start.config, name) for name in PLANNER_SHAPE_OPTIONS})
+        slots = max(slots, start.config.num_slots)
+        refuse_conflicts(args, {"num_slots": slots})
+    examples = list(fit_to_slots(examples, slots, args.seed))
+    spans = distinct_spans(examples)
+
+    model = start
+    if not continuing:
+        shape = planner_shape(args, len(spans), args.device)
+        if encoder.config.fingerprint is None and not isinstance(start, Vec2TextCorrector):
+            size = shape["hidden_size"] // 2 if args.latent_size is None else args.latent_size
+            fit_latent_space(encoder, args.cache_for(encoder).spans(spans), damped_occurrences(examples), size)
+        model = VDLMForLatentDiffusion.from_encoder(encoder, num_slots=slots, **shape)
+        if isinstance(start, Vec2TextCorrector):
+            model.attach_renderer(start)
+    model.config.update(given(args, "min_span_chars", "max_span_chars", "max_prompt_tokens", "prompt_dropout"))
+    model.planner.prompt_reader.dropout.p = model.config.prompt_dropout
+    model.make_room(slots, (separator for example in examples for separator in example.target.separators))
+    return model, examples

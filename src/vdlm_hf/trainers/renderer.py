@@ -1,0 +1,192 @@
+"""Stage III: the hypothesizer, then the corrector, on noisy latents."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import set_seed
+
+from ..data.encoded import IGNORED, EncodedSpans
+from ..data.examples import Example, distinct_spans, fit_to_slots, read_examples
+from ..models.draws import RowDraws
+from ..models.generation import evaluation_mode
+from ..models.vdlm import VDLMForLatentDiffusion
+from ..models.vec2text import Vec2TextCorrector
+from ..models.vec2text.generation import HypothesisEmbedder
+from ..models.vec2text.tokenization import decode_texts
+from .latent import LatentArguments, LatentTrainer
+from .noise import blurred
+from .options import RendererOptions
+from .sizing import renderer_shape
+from .starting import (
+    damped_occurrences,
+    fit_latent_space,
+    load_if_ours,
+    new_encoder,
+    refuse_another_encoder,
+    refuse_conflicts,
+    span_bounds,
+)
+
+SPANS_FOR_STATISTICS = 4096
+
+
+@dataclass
+class RendererTrainingArguments(RendererOptions, LatentArguments):
+    def __post_init__(self) -> None:
+        self.require_at_least(0, "noise_level", "paper_noise")
+        self.require_at_least(1, "repeat_tokens")
+        self.require_share("corrector_share", "self_correction_share")
+        # Each phase leaves one of the two networks idle.
+        self.ddp_find_unused_parameters = True
+        super().__post_init__()
+
+
+class RendererTrainer(LatentTrainer):
+    """Trains a renderer on the spans of a data set's texts or completions.
+
+    The corrector's hypotheses are made for each batch by the current networks, from the same noisy targets.
+
+    Args:
+        model: A renderer to continue from; or a planner, whose renderer is trained, and made if need be; or the name
+            or folder of either. Otherwise a new renderer is made for `args.encoder`: from this T5 if it names one,
+            from `args.renderer_backbone`, or from scratch.
+        train_dataset, eval_dataset: Rows with `text`, `prompt` and `completion`, or `messages`.
+        kwargs: As for `transformers.Trainer`.
+    """
+
+    def __init__(
+        self,
+        model: Vec2TextCorrector | VDLMForLatentDiffusion | str | None = None,
+        args: RendererTrainingArguments | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        args = args or RendererTrainingArguments()
+        set_seed(args.seed)
+        start = load_if_ours(model, args)
+        examples = _read(train_dataset, start, args)
+        renderer = _renderer_for(examples, start, args)
+        # A planner is kept whole, so that checkpoints hold it with its renderer.
+        self.planner = start if isinstance(start, VDLMForLatentDiffusion) else None
+        if self.planner:
+            self.planner.attach_renderer(renderer)
+        rate = (
+            5e-4
+            if renderer.config.backbone
+            else (0.6 if args.use_muon else 0.3) / renderer.hypothesizer.t5.config.d_model
+        )
+        args = args.completed(len(damped_occurrences(examples)), rate)
+        super().__init__(renderer, args, eval_dataset, examples, **kwargs)
+
+        spans = self.train_dataset
+        sample = spans.occurrences[:: len(spans) // SPANS_FOR_STATISTICS + 1]
+        latents = renderer.encoder.project(spans.embeddings.stack(sample))
+        self.latent_mean, self.latent_scale = latents.mean(0), float(latents.var(0, correction=0).mean().sqrt())
+        self.mean_tokens = sum(spans.lengths) / len(spans)
+
+    def read_rows(self, rows: Any) -> list[Example]:
+        return _read(rows, self.planner, self.args)
+
+    def encode(self, examples: list[Example]) -> EncodedSpans:
+        model = self.base_model
+        cache = self.args.cache_for(model.encoder)
+        return EncodedSpans(distinct_spans(examples), damped_occurrences(examples), model.tokenizer, cache)
+
+    def trained_parts(self) -> list[nn.Module]:
+        return [self.base_model.hypothesizer, self.base_model.corrector]
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if self.planner is None or _internal_call:
+            super().save_model(output_dir, _internal_call)
+        elif self.args.should_save:
+            self.planner.save_pretrained(output_dir or self.args.output_dir)
+
+    def hypothesizer_steps(self, steps: int) -> int:
+        return steps - round(steps * self.args.corrector_share)
+
+    def schedule(self, optimizer: torch.optim.Optimizer, steps: int) -> LambdaLR:
+        """The usual schedule, once for each network."""
+        switch = self.hypothesizer_steps(steps)
+        first = super().schedule(optimizer, max(switch, 1)).lr_lambdas[0]
+        second = super().schedule(optimizer, max(steps - switch, 1)).lr_lambdas[0]
+        return LambdaLR(optimizer, lambda step: first(step) if step < switch else second(step - switch))
+
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+        renderer, labels = self.base_model, inputs["labels"]
+        correcting = renderer.config.corrector_is_trained
+        if model.training:
+            steps_into_correction = self.state.global_step - self.hypothesizer_steps(self.state.max_steps)
+            if steps_into_correction == 0 and not correcting:
+                renderer.start_corrector_from_hypothesizer()
+            correcting = steps_into_correction >= 0
+            renderer.config.corrector_is_trained |= correcting
+
+        draws = RowDraws(self.args.seed, inputs["visits"])
+        targets = self._noisy_targets(inputs["embeddings"], correcting, draws)
+        truths = [[token for token in row if token != IGNORED] for row in labels.tolist()]
+        hypotheses = self._hypotheses(targets, truths, draws) if correcting else {}
+        loss = model(targets, labels, **hypotheses).loss
+        self.record(**{"corrector_loss" if correcting else "hypothesizer_loss": loss})
+        if not model.training:
+            texts = renderer.invert(renderer.encoder.project(inputs["embeddings"])).texts
+            matches = [a == b for a, b in zip(texts, decode_texts(renderer.tokenizer, truths), strict=True)]
+            self.record(exact_match=torch.tensor(matches).float().mean())
+        # A fixed divisor gives every token the same weight, however a batch is split.
+        return loss * sum(map(len, truths)) / (len(truths) * self.mean_tokens)
+
+    def _noisy_targets(self, embeddings: torch.Tensor, correcting: bool, draws: RowDraws) -> torch.Tensor:
+        project, alpha = self.base_model.encoder.project, self.args.paper_noise
+        if alpha is None:
+            return blurred(project(embeddings), self.latent_mean, self.latent_scale, self.args.noise_level, draws)
+        return project(embeddings + correcting * alpha * draws.normal(embeddings.shape[1]).to(embeddings.device))
+
+    @torch.no_grad()
+    def _hypotheses(self, targets: torch.Tensor, truths: list[list[int]], draws: RowDraws) -> dict[str, torch.Tensor]:
+        """What the corrector would be shown at inference, right guesses included."""
+        renderer = self.base_model
+        embedder = HypothesisEmbedder(renderer.encoder)
+        with evaluation_mode(renderer), self.accelerator.autocast():
+            hypotheses = renderer.hypothesize(targets, drafts=truths)
+            latents = embedder(decode_texts(renderer.tokenizer, hypotheses))
+            if again := (draws.uniform() < self.args.self_correction_share).nonzero()[:, 0].tolist():
+                corrected = renderer.correct(targets[again], latents[again], [hypotheses[row] for row in again])
+                latents[again] = embedder(decode_texts(renderer.tokenizer, corrected))
+                for row, ids in zip(again, corrected, strict=True):
+                    hypotheses[row] = ids
+        return {"hypothesis_embeddings": latents, "hypothesis_ids": renderer.pad(hypotheses)}
+
+
+def _read(rows: Any, start: Any, args: RendererTrainingArguments) -> list[Example]:
+    """Split as the planner splits, if there is one."""
+    examples = read_examples(rows, *span_bounds(args, getattr(start, "config", None)))
+    if isinstance(start, VDLMForLatentDiffusion):
+        return list(fit_to_slots(examples, start.config.num_slots, args.seed))
+    return examples
+
+
+def _renderer_for(examples: list[Example], start: Any, args: RendererTrainingArguments) -> Vec2TextCorrector:
+    """A renderer that can write the examples' spans."""
+    spans, backbone, renderer = distinct_spans(examples), args.renderer_backbone, None
+    if isinstance(start, nn.Module):
+        encoder = start.to(args.device).encoder
+        refuse_another_encoder(args, encoder)
+        renderer = start if isinstance(start, Vec2TextCorrector) else start.renderer
+    else:
+        if start and backbone not in (None, start):
+            raise ValueError(f"Two backbones were named, {start} and {backbone}. Name one.")
+        encoder, backbone = new_encoder(args).to(args.device), start or backbone
+        fit_latent_space(encoder, args.cache_for(encoder).spans(spans), damped_occurrences(examples), args.latent_size)
+    if renderer is None and backbone:
+        renderer = Vec2TextCorrector.from_backbone(encoder, backbone, repeat_tokens=args.repeat_tokens)
+    elif renderer is None:
+        shape = renderer_shape(args, len(spans), args.device)
+        renderer = Vec2TextCorrector.from_scratch(encoder, spans, repeat_tokens=args.repeat_tokens, **shape)
+    t5 = renderer.config.hypothesizer_config
+    shape = {"renderer_hidden_size": t5.d_model, "renderer_num_layers": t5.num_layers}
+    refuse_conflicts(args, {"renderer_backbone": renderer.config.backbone, **shape})
+    renderer.learn_to_write(spans)
+    return renderer
