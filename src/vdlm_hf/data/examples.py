@@ -10,6 +10,8 @@ from datasets import Dataset
 from .columns import ColumnNames, describe_columns
 from .splitting import SplitText, locate_steps, merge_to_fit, split_text
 
+READ_COLUMNS = {"prompt", "completion", "text", "messages", "steps"}
+
 
 @dataclass(frozen=True)
 class Example:
@@ -57,15 +59,20 @@ def read_prompts(rows: Dataset | Sequence[dict[str, Any]]) -> list[str]:
     return [prompt_and_completion(row, number)[0] or "" for number, row in enumerate(dataset.to_list(), 1)]
 
 
-def read_examples(rows: Dataset | Sequence[dict[str, Any]] | None, min_chars: int, max_chars: int) -> list[Example]:
-    """One example a row, except for blank rows of plain text."""
-    dataset = as_dataset(rows)
+def require_targets(dataset: Dataset) -> None:
     columns = set(dataset.column_names)
     if not (columns & {"messages", "steps"} or {"prompt", "completion"} <= columns or "text" in columns):
         raise ValueError(
             "Training needs a `text` column, `prompt` and `completion`, or `messages`; name others with "
             f"--text_column, or --prompt_column and --completion_column. {describe_columns(dataset)}"
         )
+
+
+def read_examples(rows: Dataset | Sequence[dict[str, Any]] | None, min_chars: int, max_chars: int) -> list[Example]:
+    """One example a row, except for blank rows of plain text."""
+    dataset = as_dataset(rows)
+    require_targets(dataset)
+    columns = set(dataset.column_names)
     examples = []
     for number, row in enumerate(dataset.select_columns(sorted(columns & READ_COLUMNS)).to_list(), 1):
         prompt, cell = prompt_and_completion(row, number)
@@ -81,9 +88,6 @@ def read_examples(rows: Dataset | Sequence[dict[str, Any]] | None, min_chars: in
     if not examples:
         raise ValueError("The dataset is empty: every text in it is blank.")
     return examples
-
-
-READ_COLUMNS = {"prompt", "completion", "text", "messages", "steps"}
 
 
 def _given_steps(steps: Any, cell: Any, number: int) -> SplitText:

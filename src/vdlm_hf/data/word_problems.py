@@ -6,20 +6,7 @@ NAMES = {
     "She": ["Ava", "Mia", "Zoe", "Lena", "Priya", "Rosa", "Ines", "Hana"],
     "He": ["Ben", "Leo", "Omar", "Noah", "Ravi", "Tom", "Kofi", "Ivan"],
 }
-ITEMS = [
-    "pens",
-    "apples",
-    "coins",
-    "books",
-    "marbles",
-    "stamps",
-    "shells",
-    "cards",
-    "cookies",
-    "stickers",
-    "buttons",
-    "pears",
-]
+ITEMS = ["pens", "apples", "coins", "books", "marbles", "stamps", "shells", "cards", "cookies", "stickers", "buttons"]
 OPENINGS = (
     "{name} has {n} {items}.",
     "{name} starts with {n} {items}.",

@@ -70,7 +70,6 @@ class RendererTrainer(LatentTrainer):
         start = load_if_ours(model, args)
         examples = _read(train_dataset, start, args)
         renderer = _renderer_for(examples, start, args)
-        # A planner is kept whole, so that checkpoints hold it with its renderer.
         self.planner = start if isinstance(start, VDLMForLatentDiffusion) else None
         if self.planner:
             self.planner.attach_renderer(renderer)
@@ -100,7 +99,8 @@ class RendererTrainer(LatentTrainer):
         return [self.base_model.hypothesizer, self.base_model.corrector]
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if self.planner is None or _internal_call:
+        """Save the planner with its renderer, if there is one. Checkpoints hold the renderer alone."""
+        if self.planner is None or (_internal_call and output_dir):
             super().save_model(output_dir, _internal_call)
         elif self.args.should_save:
             self.planner.save_pretrained(output_dir or self.args.output_dir)

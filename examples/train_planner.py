@@ -1,0 +1,12 @@
+"""Train a planner: Stage I on plain text, or supervised fine-tuning on prompts and completions.
+
+accelerate launch examples/train_planner.py --dataset_name data.jsonl --output_dir runs/planner
+"""
+
+from vdlm_hf import PlannerTrainer, PlannerTrainingArguments
+from vdlm_hf.cli.scripts import ScriptOptions, parse_script_options, train_and_save
+
+if __name__ == "__main__":
+    script, args = parse_script_options(ScriptOptions, PlannerTrainingArguments)
+    train_rows, eval_rows = script.load()
+    train_and_save(PlannerTrainer(script.model_name_or_path, args, train_rows, eval_rows))

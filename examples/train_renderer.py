@@ -1,0 +1,12 @@
+"""Train a renderer, alone or for the planner named by --model_name_or_path.
+
+accelerate launch examples/train_renderer.py --model_name_or_path runs/planner --dataset_name data.jsonl --output_dir runs/renderer
+"""
+
+from vdlm_hf import RendererTrainer, RendererTrainingArguments
+from vdlm_hf.cli.scripts import ScriptOptions, parse_script_options, train_and_save
+
+if __name__ == "__main__":
+    script, args = parse_script_options(ScriptOptions, RendererTrainingArguments)
+    train_rows, eval_rows = script.load()
+    train_and_save(RendererTrainer(script.model_name_or_path, args, train_rows, eval_rows))

@@ -1,0 +1,51 @@
+"""Where a run's rows come from, and how some are held out."""
+
+import random
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from datasets import Dataset
+
+from .columns import ColumnNames
+from .reading import load_rows
+from .word_problems import word_problems
+
+
+@dataclass
+class DataOptions(ColumnNames):
+    dataset_name: str | None = field(
+        default=None, metadata={"help": "A file, folder or Hub id. Default: the built-in word problems."}
+    )
+    dataset_config: str | None = field(default=None, metadata={"help": "The configuration of a Hub data set."})
+    dataset_train_split: str = field(default="train", metadata={"help": "The split to train on."})
+    eval_dataset_name: str | None = field(default=None, metadata={"help": "A file, folder or Hub id to evaluate on."})
+    dataset_test_split: str | None = field(
+        default=None, metadata={"help": "The split to evaluate on, of eval_dataset_name or else of dataset_name."}
+    )
+
+    def load(self) -> tuple[Dataset, Dataset | None]:
+        """Training rows, and evaluation rows if any were named."""
+        evaluation = None
+        if self.dataset_name is None:
+            train, evaluation = (Dataset.from_list(rows) for rows in word_problems().values())
+        else:
+            train = self.read(self.dataset_name, self.dataset_train_split)
+        if source := self.eval_dataset_name or (self.dataset_test_split and self.dataset_name):
+            if not self.eval_dataset_name and Path(source).is_file():
+                raise ValueError(f"{source} is one file, so it has no splits. Pass --eval_dataset_name instead.")
+            evaluation = self.read(source, self.dataset_test_split or "test")
+        return train, evaluation
+
+    def read(self, source: str, split: str) -> Dataset:
+        return self.apply(load_rows(source, split, self.dataset_config if source == self.dataset_name else None))
+
+
+def hold_out(keys: Sequence[Hashable], share: float, most: int, seed: int) -> tuple[list[int], list[int]]:
+    """Indices kept and held out. Rows with one key, such as the references of a prompt, stay on one side.
+
+    `share` of the keys are held out, rounded down, and no more than `most`.
+    """
+    distinct = list(dict.fromkeys(keys))
+    held = set(random.Random(seed).sample(distinct, min(most, int(share * len(distinct)))))
+    return [i for i, key in enumerate(keys) if key not in held], [i for i, key in enumerate(keys) if key in held]

@@ -1,0 +1,51 @@
+"""Generate for evaluation rows, and score the result."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..data.examples import Example
+from .metrics import bleu, match_rate
+
+# Tried in this order. A later one must score higher to be chosen.
+SAMPLER_CANDIDATES = (
+    {"order": "confidence", "num_corrections": 10},
+    {"order": "left_to_right", "num_corrections": 10},
+    {"order": "confidence", "num_corrections": 0},
+    {"order": "left_to_right", "num_corrections": 0},
+)
+
+
+def as_continuation(example: Example, slots: int) -> Example:
+    """Plain text is scored on continuing the first half of its first passage."""
+    if example.prompt is not None:
+        return example
+    middle = min(len(example.target.spans), slots) // 2
+    return Example(str(example.target.part(0, middle)) if middle else "", example.target.part(middle, slots))
+
+
+def score(model: Any, examples: Sequence[Example], **settings: Any) -> tuple[dict[str, float], list[dict[str, str]]]:
+    """The scores, and a prediction for every example."""
+    examples = [as_continuation(example, model.config.num_slots) for example in examples]
+    prompts, references = [e.prompt or "" for e in examples], [str(e.target) for e in examples]
+    places = {prompt: place for place, prompt in enumerate(dict.fromkeys(prompts))}
+    output = model.generate(list(places), **settings)
+    texts, answers = [output.texts[places[p]] for p in prompts], [output.steps[places[p]][-1] for p in prompts]
+    scores = {
+        "answer_accuracy": match_rate(prompts, [example.target.spans[-1] for example in examples], answers),
+        "exact_match": match_rate(prompts, references, texts),
+        "bleu": bleu(prompts, references, texts),
+    }
+    names = ("prompt", "reference", "text")
+    return scores, [dict(zip(names, row, strict=True)) for row in zip(prompts, references, texts, strict=True)]
+
+
+def best_sampler(model: Any, examples: Sequence[Example]) -> dict[str, Any]:
+    """The candidate settings with the highest sum of the three scores, on rows that were not trained on."""
+    best_total, best = -1.0, SAMPLER_CANDIDATES[0]
+    for candidate in SAMPLER_CANDIDATES:
+        scores, _ = score(model, examples, **candidate)
+        if (total := scores["answer_accuracy"] + scores["exact_match"] + scores["bleu"] / 100) > best_total:
+            best_total, best = total, candidate
+        if scores["exact_match"] == 1:
+            break
+    return best

@@ -1,0 +1,142 @@
+"""Every stage in turn, from rows to a scored model."""
+
+import hashlib
+import json
+import os
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from transformers import ProgressCallback, TrainerState
+from transformers.trainer import TRAINER_STATE_NAME
+
+from ..data.examples import as_dataset, prompt_and_completion, read_examples, require_targets
+from ..data.sources import hold_out
+from ..evaluation.scoring import as_continuation, best_sampler, score
+from ..models.vdlm import VDLMForLatentDiffusion
+from ..models.vec2text import Vec2TextCorrector
+from .base import last_finished_checkpoint
+from .planner import PlannerTrainer, PlannerTrainingArguments
+from .progress import StageProgress
+from .renderer import RendererTrainer, RendererTrainingArguments
+from .run_folder import RunFolder
+from .starting import load_if_ours, span_bounds
+from .whole_run_options import WholeRunOptions
+
+# Shares of the distinct prompts, and their caps. Development rows choose settings; evaluation rows never do.
+EVALUATION_SHARE, MOST_EVALUATION_PROMPTS = 0.1, 1000
+DEVELOPMENT_SHARE, MOST_DEVELOPMENT_PROMPTS = 0.04, 300
+# Where things are kept and shown has no bearing on which run this is. The data counts by its content.
+INCIDENTAL_OPTIONS = {"output_dir", "cache_dir", "dataset_name", "eval_dataset_name", "save_steps", "disable_tqdm"}
+
+
+class WholeRun:
+    def __init__(self, options: WholeRunOptions) -> None:
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise ValueError("`vdlm train` runs as one process. For several, launch the scripts in examples/.")
+        self.options = options
+        train, evaluation = options.load()
+        require_targets(train := as_dataset(train))
+        self.folder = RunFolder(options.output_dir, self._identity(train, evaluation))
+        # Read whole, so that an error gives a row's number in the user's file.
+        read_examples(train, *span_bounds(options, None))
+        if evaluation is None:
+            train, evaluation = self._hold_out(train, EVALUATION_SHARE, MOST_EVALUATION_PROMPTS)
+        if evaluation is None:
+            raise ValueError("Too few distinct rows to hold a tenth out. Give ten or more, or --eval_dataset_name.")
+        self.evaluation_rows = evaluation
+        self.train_rows, self.development_rows = self._hold_out(train, DEVELOPMENT_SHARE, MOST_DEVELOPMENT_PROMPTS)
+
+    def _identity(self, train: Dataset, evaluation: Dataset | None) -> dict[str, Any]:
+        identity = {k: v for k, v in asdict(self.options).items() if k not in INCIDENTAL_OPTIONS and v is not None}
+        # This file travels with the model, so a local path stands in it as a hash.
+        for name in {"encoder", "renderer_backbone", "model_name_or_path", "renderer_name_or_path"} & set(identity):
+            if Path(identity[name]).exists():
+                identity[name] = _digest(str(Path(identity[name]).resolve()))
+        return identity | {"data": _digest([rows and rows.to_dict() for rows in (train, evaluation)])}
+
+    def _hold_out(self, rows: Dataset, share: float, most: int) -> tuple[Dataset, Dataset | None]:
+        pairs = (prompt_and_completion(row, number) for number, row in enumerate(rows.to_list(), 1))
+        keys = [prompt or str(target or number) for number, (prompt, target) in enumerate(pairs)]
+        kept, held = hold_out(keys, share, most, self.options.seed)
+        return _select(rows, kept), _select(rows, held) if held else None
+
+    def run(self) -> tuple[dict[str, Any], list[dict[str, str]]]:
+        """The metrics, and a prediction for every evaluation row."""
+        if results := self.folder.results():
+            _say(f"{self.folder.path} already holds this run, finished.")
+            return results
+        stages = self._prepare_stages()
+        model = stages["planner"].model
+        bounds = span_bounds(self.options, model.config)
+        evaluation = read_examples(self.evaluation_rows, *bounds)
+        development = read_examples(self.development_rows, *bounds) if self.development_rows else []
+        model.prompt_ids([as_continuation(e, model.config.num_slots).prompt for e in evaluation + development])
+
+        with self.folder.claimed():
+            for name, trainer in stages.items():
+                self._train(name, trainer)
+            model = stages["planner"].accelerator.unwrap_model(model, keep_fp32_wrapper=False).eval()
+            if development:
+                _say("Choosing the sampler on held-out training rows")
+                model.generation_config = model.generation_config.overridden(**best_sampler(model, development))
+            _say(f"Generating for {len(evaluation)} evaluation rows")
+            scores, predictions = score(model, evaluation)
+            metrics = {**scores, "eval_rows": len(evaluation), "train_rows": len(self.train_rows)}
+            model.save_pretrained(self.folder.path)
+            self.folder.finish(metrics, predictions)
+        return metrics, predictions
+
+    def _prepare_stages(self) -> dict[str, Any]:
+        """Every trainer is built before any trains, so that bad input costs no training time."""
+        options, work = self.options, self.folder.work
+        planner_args = options.for_stage(PlannerTrainingArguments, str(work / "planner"), options.planner_steps)
+        renderer_args = options.for_stage(
+            RendererTrainingArguments,
+            str(work / "renderer"),
+            options.renderer_steps,
+            learning_rate=options.renderer_learning_rate,
+        )
+        planner = PlannerTrainer(self._starting_model(), planner_args, self.train_rows)
+        if options.renderer_steps != 0:
+            return {"planner": planner, "renderer": RendererTrainer(planner.model, renderer_args, self.train_rows)}
+        if planner.model.renderer is None:
+            raise ValueError("--renderer_steps 0 needs a trained renderer. Name one with --renderer_name_or_path.")
+        return {"planner": planner}
+
+    def _starting_model(self) -> Any:
+        start = load_if_ours(self.options.model_name_or_path, self.options)
+        if (name := self.options.renderer_name_or_path) is None:
+            return start
+        renderer = load_if_ours(name, self.options)
+        renderer = renderer.renderer if isinstance(renderer, VDLMForLatentDiffusion) else renderer
+        if not isinstance(renderer, Vec2TextCorrector):
+            raise ValueError(f"{name} is not a trained renderer. To start one from a T5, use --renderer_backbone.")
+        if start is None:
+            return renderer
+        if not isinstance(start, VDLMForLatentDiffusion):
+            raise ValueError("With --renderer_name_or_path, --model_name_or_path must be a planner or be left out.")
+        start.attach_renderer(renderer)
+        return start
+
+    def _train(self, name: str, trainer: Any) -> None:
+        if trainer.pop_callback(ProgressCallback):
+            trainer.add_callback(StageProgress(f"Training the {name}"))
+        if checkpoint := last_finished_checkpoint(trainer.args.output_dir):
+            state = TrainerState.load_from_json(str(Path(checkpoint, TRAINER_STATE_NAME)))
+            _say(f"Continuing the {name} from step {state.global_step} of {state.max_steps}")
+        trainer.train(resume_from_checkpoint=checkpoint)
+
+
+def _select(rows: Dataset, indices: list[int]) -> Dataset:
+    return Dataset(rows.with_format("arrow")[indices])
+
+
+def _digest(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, default=str).encode()).hexdigest()[:16]
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr)
