@@ -1,6 +1,6 @@
 """Train a planner: Stage I on plain text, or supervised fine-tuning on prompts and completions.
 
-accelerate launch examples/train_planner.py --dataset_name data.jsonl --output_dir runs/planner
+accelerate launch examples/train_planner.py --output_dir runs/planner
 """
 
 from vdlm_hf import PlannerTrainer, PlannerTrainingArguments

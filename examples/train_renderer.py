@@ -1,6 +1,6 @@
 """Train a renderer, alone or for the planner named by --model_name_or_path.
 
-accelerate launch examples/train_renderer.py --model_name_or_path runs/planner --dataset_name data.jsonl --output_dir runs/renderer
+accelerate launch examples/train_renderer.py --model_name_or_path runs/planner --output_dir runs/model
 """
 
 from vdlm_hf import RendererTrainer, RendererTrainingArguments

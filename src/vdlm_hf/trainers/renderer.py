@@ -1,19 +1,20 @@
 """Stage III: the hypothesizer, then the corrector, on noisy latents."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
-from transformers import set_seed
+from transformers import CONFIG_NAME, set_seed
 
 from ..data.encoded import IGNORED, EncodedSpans
 from ..data.examples import Example, distinct_spans, fit_to_slots, read_examples
 from ..models.draws import RowDraws
 from ..models.generation import evaluation_mode
 from ..models.vdlm import VDLMForLatentDiffusion
-from ..models.vec2text import Vec2TextCorrector
+from ..models.vec2text import Vec2TextConfig, Vec2TextCorrector
 from ..models.vec2text.generation import HypothesisEmbedder
 from ..models.vec2text.tokenization import decode_texts
 from .latent import LatentArguments, LatentTrainer
@@ -104,6 +105,13 @@ class RendererTrainer(LatentTrainer):
             super().save_model(output_dir, _internal_call)
         elif self.args.should_save:
             self.planner.save_pretrained(output_dir or self.args.output_dir)
+
+    def _load_from_checkpoint(self, checkpoint: str, model: nn.Module | None = None) -> None:
+        super()._load_from_checkpoint(checkpoint, model)
+        if Path(checkpoint, CONFIG_NAME).is_file():
+            self.base_model.config.corrector_is_trained = Vec2TextConfig.from_pretrained(
+                checkpoint
+            ).corrector_is_trained
 
     def hypothesizer_steps(self, steps: int) -> int:
         return steps - round(steps * self.args.corrector_share)

@@ -28,7 +28,7 @@ class RunFolder:
             stored = json.loads((self.path / IDENTITY).read_bytes())
             if differing := [name for name in stored | self.identity if stored.get(name) != self.identity.get(name)]:
                 raise ValueError(f"{self.path} holds a different run, with another {', '.join(differing)}. {remedy}")
-        elif self.path.is_dir() and any(not entry.name.startswith(".") for entry in self.path.iterdir()):
+        elif any(entry.is_file() for entry in self.path.rglob("[!.]*")):
             raise ValueError(f"{self.path} holds a different run, or other files. {remedy}")
 
     @contextmanager
