@@ -1,0 +1,177 @@
+"""Model cards, generated from a model and what its run measured."""
+
+import json
+import logging
+import math
+import re
+from dataclasses import asdict, dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import EvalResult, ModelCardData
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from .privacy import hub_id, public_settings
+from .stamp import is_edited, stamped, unstamped
+
+logger = logging.getLogger(__name__)
+
+CARD_NAME = "README.md"
+WORD_PROBLEM = "Ava has 3 pens. She buys 4 more. How many pens does Ava have now?"
+TAGS = {
+    "vdlm": ["vdlm", "latent-diffusion"],
+    "vec2text_corrector": ["vec2text", "embedding-inversion"],
+    "ssm_mdlm": ["mdlm", "masked-diffusion"],
+}
+TASKS = {"vdlm": "text-generation", "vec2text_corrector": "embedding-inversion", "ssm_mdlm": "text-generation"}
+MEANINGS = {
+    "answer_accuracy": "Share of rows whose last span is exactly a reference's",
+    "exact_match": "Share of rows whose whole text is exactly a reference",
+    "bleu": "Lower-cased corpus sacreBLEU, 0 to 100, with references grouped by prompt",
+    "loss": "The training objective, on the evaluation rows",
+}
+# Trainers report these beside their scores. They describe the data or the hardware, not the model.
+NOT_A_SCORE = re.compile(r"(^|_)(rows|runtime|seconds|per_second|epoch|step|time|flos)$")
+
+
+@dataclass
+class Run:
+    """What is known of how a model was made. Only its public parts reach a card.
+
+    Args:
+        dataset_name: A Hub id or a path. `None` means the built-in word problems; "", that it was not recorded.
+        dataset_title: What to call a data set that is not on the Hub.
+        example_prompt: The prompt of the usage snippet.
+    """
+
+    dataset_name: str | None = ""
+    metrics: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    dataset_title: str | None = None
+    example_prompt: str | None = None
+
+
+def write_card(
+    model: Any, folder: str | Path, *, dataset_name: str | None, metrics: dict[str, float], settings: dict[str, Any]
+) -> None:
+    """Write `folder/README.md`, unless a person has edited the one that is there. The arguments are those of `Run`."""
+    save_card(render_card(model, Path(folder).resolve().name, Run(dataset_name, metrics, settings)), folder)
+
+
+def read_card(folder: str | Path) -> str:
+    """The card in a folder, or "" if there is none."""
+    path = Path(folder, CARD_NAME)
+    return path.read_text(encoding="utf-8") if path.is_file() else ""
+
+
+def save_card(card: str, folder: str | Path) -> None:
+    path = Path(folder, CARD_NAME)
+    if is_edited(read_card(folder)):
+        logger.warning("Keeping %s, which was edited. Delete it to get a generated card.", path)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # A half-written card would pass for an edited one, and be kept for good.
+    partial = path.with_name(f".{CARD_NAME}.partial")
+    partial.write_text(card, encoding="utf-8", newline="\n")
+    partial.replace(path)
+
+
+def addressed_to(card: str, repo_id: str) -> str:
+    """A generated card whose title and snippet name a Hub repository. An edited card is returned as it is."""
+    if (text := unstamped(card)) is None:
+        return card
+    name = repo_id.rpartition("/")[2]
+    text = re.sub(r"^- name: .*$", f"- name: {json.dumps(name)}", text, count=1, flags=re.MULTILINE)
+    text = re.sub(r"^# .*$", lambda _: f"# {_as_text(name)}", text, count=1, flags=re.MULTILINE)
+    return stamped(re.sub(r"^checkpoint = .*$", f'checkpoint = "{repo_id}"', text, count=1, flags=re.MULTILINE))
+
+
+def render_card(model: Any, name: str, run: Run) -> str:
+    """The card of one of the three models, or of a PEFT adapter on one."""
+    config, adapter = model.config, next(iter(getattr(model, "peft_config", {}).values()), None)
+    kind, name = config.model_type, " ".join(name.split())
+    encoder = getattr(config, "encoder_config", None)
+    renderer = config if kind == "vec2text_corrector" else getattr(config, "renderer_config", None)
+    sources = {
+        "start": hub_id(run.settings.get("model_name_or_path") or model.name_or_path),
+        "converted": hub_id((getattr(config, "converted_from", None) or {}).get("source")),
+        "backbone": hub_id(renderer and renderer.backbone),
+        "encoder": hub_id(encoder and encoder.source),
+    }
+    bases = [sources["start"]] if adapter else list(dict.fromkeys(sources.values()))
+    dataset = hub_id(run.dataset_name)
+    scores = _scores(run.metrics)
+    metadata = ModelCardData(
+        model_name=name,
+        library_name="peft" if adapter else "transformers",
+        pipeline_tag=None if kind == "vec2text_corrector" else TASKS[kind],
+        inference=False,
+        tags=["vdlm_hf", *TAGS[kind], *(model.model_tags or ())],
+        base_model=[base for base in bases if base] or None,
+        base_model_relation=("adapter" if adapter else "finetune") if any(bases) else None,
+        datasets=dataset and [dataset],
+        eval_results=_eval_results(TASKS[kind], run, scores) or None,
+    )
+    text = TEMPLATES.get_template(f"{kind}.md").render(
+        metadata=metadata.to_yaml(),
+        name=name,
+        model=model,
+        config=config,
+        adapter=adapter,
+        encoder=encoder,
+        renderer=renderer,
+        sources=sources,
+        run=run,
+        dataset=dataset,
+        scores=scores,
+        meanings=MEANINGS,
+        settings=list(public_settings(run.settings)),
+        sampler=list(public_settings(asdict(model.generation_config))),
+        prompt=run.example_prompt or (WORD_PROBLEM if run.dataset_name is None else None),
+        versions={package: version(package) for package in ("vdlm_hf", "transformers", "torch")},
+    )
+    return stamped(text)
+
+
+def _scores(metrics: dict[str, Any]) -> dict[str, float]:
+    return {
+        name.removeprefix("eval_"): float(f"{value:.4g}")
+        for name, value in metrics.items()
+        if isinstance(value, int | float) and math.isfinite(value) and not NOT_A_SCORE.search(name)
+    }
+
+
+def _eval_results(task: str, run: Run, scores: dict[str, float]) -> list[EvalResult]:
+    # Scores belong to the data that they were measured on, which need not be the training data.
+    measured_on = run.settings.get("eval_dataset_name") or run.dataset_name
+    if measured_on is None:
+        dataset_type, title = "vdlm_hf_word_problems", "Built-in word problems"
+    else:
+        dataset_type = hub_id(measured_on) or "local"
+        title = run.dataset_title or hub_id(measured_on) or "Unpublished data"
+    return [EvalResult(task, dataset_type, title, name, value) for name, value in scores.items()]
+
+
+def _as_text(text: str) -> str:
+    """Markdown that shows `text` literally."""
+    return re.sub(r"[\\`*\[\]<>|&~$#]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))
+
+
+def _as_literal(value: Any) -> str:
+    """JSON that can end neither a code span nor a table cell. A string is valid Python too."""
+    return re.sub(r"[`|<]", lambda found: f"\\u{ord(found[0]):04x}", json.dumps(value, ensure_ascii=False))
+
+
+def _parameter_count(module: Any) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+TEMPLATES = Environment(
+    loader=PackageLoader(__package__),
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+TEMPLATES.filters |= {"text": _as_text, "literal": _as_literal, "hub_id": hub_id, "parameter_count": _parameter_count}

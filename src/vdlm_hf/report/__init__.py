@@ -1,0 +1,5 @@
+"""Self-contained HTML pages: the report of a training run, and the trace of a generation."""
+
+from .training import write_training_report
+
+__all__ = ["write_training_report"]
