@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from .trainers.renderer import RendererTrainer, RendererTrainingArguments
     from .trainers.ssm import SSMMDLMTrainer
     from .trainers.ssm_arguments import SSMMDLMTrainingArguments
+    from .trainers.tracerl import LatentTraceRLTrainer
+    from .trainers.tracerl_arguments import LatentTraceRLTrainingArguments
 
 # Imported on first use, so that loading a model and generating never imports `datasets`.
 _TRAINER_MODULES = {
@@ -25,6 +27,8 @@ _TRAINER_MODULES = {
     "PlannerTrainingArguments": "planner",
     "RendererTrainer": "renderer",
     "RendererTrainingArguments": "renderer",
+    "LatentTraceRLTrainer": "tracerl",
+    "LatentTraceRLTrainingArguments": "tracerl_arguments",
     "SSMMDLMTrainer": "ssm",
     "SSMMDLMTrainingArguments": "ssm_arguments",
 }
@@ -32,6 +36,8 @@ _TRAINER_MODULES = {
 __all__ = [
     "SSMMDLM",
     "InversionConfig",
+    "LatentTraceRLTrainer",
+    "LatentTraceRLTrainingArguments",
     "PlannerTrainer",
     "PlannerTrainingArguments",
     "RendererTrainer",

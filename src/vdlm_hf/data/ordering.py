@@ -34,16 +34,18 @@ class VisitSampler(Sampler[int]):
 
     def __init__(self, lengths: Sequence[int], global_batch_size: int, seed: int) -> None:
         self.lengths, self.batch_size, self.seed, self.epoch = np.asarray(lengths), global_batch_size, seed, 0
+        # How many times in a row each batch is given.
+        self.repeats = 1
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
     def __len__(self) -> int:
-        return math.ceil(len(self.lengths) / self.batch_size) * self.batch_size
+        return math.ceil(len(self.lengths) / self.batch_size) * self.batch_size * self.repeats
 
     def __iter__(self) -> Iterator[int]:
-        rng = np.random.default_rng([self.seed, self.epoch])
-        order = np.resize(rng.permutation(len(self.lengths)), len(self))
-        groups = np.arange(len(self)) // (self.batch_size * BATCHES_PER_SORTED_GROUP)
-        order = rng.permutation(order[np.lexsort((self.lengths[order], groups))].reshape(-1, self.batch_size)).ravel()
-        return iter((order + len(self.lengths) * (1 + self.epoch * len(self) + np.arange(len(self)))).tolist())
+        rng, count, size = np.random.default_rng([self.seed, self.epoch]), len(self.lengths), len(self) // self.repeats
+        order, places = np.resize(rng.permutation(count), size), np.arange(size)
+        order = order[np.lexsort((self.lengths[order], places // (self.batch_size * BATCHES_PER_SORTED_GROUP)))]
+        visits = order + count * (1 + self.epoch * size + places)
+        return iter(rng.permutation(visits.reshape(-1, self.batch_size)).repeat(self.repeats, 0).ravel().tolist())

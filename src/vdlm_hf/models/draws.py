@@ -1,5 +1,6 @@
 """Random numbers that depend on a row's key alone, not on its batch, process or device."""
 
+import copy
 import math
 
 import numpy as np
@@ -21,6 +22,12 @@ class RowDraws:
 
     def __init__(self, seed: int, keys: ArrayLike) -> None:
         self.states = _mix(_mix(np.asarray(keys, dtype=np.uint64) + GOLDEN_GAMMA) + np.uint64(seed % 2**64))
+
+    def repeated(self, count: int) -> "RowDraws":
+        """`count` consecutive copies of each stream."""
+        copies = copy.copy(self)
+        copies.states = self.states.repeat(count)
+        return copies
 
     def uniform(self, *shape: int) -> torch.Tensor:
         """[rows, *shape], strictly between 0 and 1."""

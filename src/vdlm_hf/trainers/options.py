@@ -24,7 +24,14 @@ class EncoderOptions:
 
 
 @dataclass
-class PlannerOptions:
+class MaskingOptions:
+    masks_per_example: int = option(2, "Masks drawn for each example. They share the work on its prompt.")
+    suffix_mask_share: float = option(0.25, "The share of masks that hide every slot from some span on.")
+    stop_loss_weight: float = option(0.3, "The weight of the stop loss, the paper's λ_stop.")
+
+
+@dataclass
+class PlannerOptions(MaskingOptions):
     hidden_size: int | None = option(None, "The width of a new planner.")
     num_hidden_layers: int | None = option(None, "Its depth.")
     intermediate_size: int | None = option(None, "Its feed-forward width. Default: three times the width.")
@@ -34,9 +41,6 @@ class PlannerOptions:
     num_slots: int | None = option(None, "The most spans in a plan. Default: enough for the data, up to 32.")
     max_prompt_tokens: int | None = option(None, "Longer prompts are refused. Default: 4096.")
     prompt_dropout: float | None = option(None, "Dropout on the prompt's token states.")
-    masks_per_example: int = option(2, "Masks drawn for each example. They share the work on its prompt.")
-    suffix_mask_share: float = option(0.25, "The share of masks that hide every slot from some span on.")
-    stop_loss_weight: float = option(0.3, "The weight of the stop loss, the paper's λ_stop.")
 
 
 @dataclass

@@ -10,7 +10,7 @@ from transformers import set_seed
 from ..data.encoded import EncodedPlans
 from ..data.examples import Example, distinct_spans, fit_to_slots, read_examples
 from ..models.draws import RowDraws
-from ..models.vdlm import VDLMForLatentDiffusion
+from ..models.vdlm import VDLMConfig, VDLMForLatentDiffusion
 from ..models.vdlm.losses import draw_masks
 from ..models.vec2text import Vec2TextCorrector
 from .latent import LatentArguments, LatentTrainer
@@ -35,6 +35,15 @@ class PlannerTrainingArguments(PlannerOptions, LatentArguments):
         self.require_at_least(1, "masks_per_example", "hidden_size", "num_slots", "max_prompt_tokens")
         self.require_share("suffix_mask_share", "prompt_dropout")
         super().__post_init__()
+
+
+def read_plans(rows: Any, config: VDLMConfig, seed: int) -> list[Example]:
+    examples = read_examples(rows, config.min_span_chars, config.max_span_chars)
+    return list(fit_to_slots(examples, config.num_slots, seed))
+
+
+def encode_plans(examples: list[Example], model: Any, args: LatentArguments) -> EncodedPlans:
+    return EncodedPlans(examples, model, args.cache_for(model.encoder), args.max_cache_gb * 1e9)
 
 
 def masked_plans(batch: dict[str, Any], encoder: Any, options: Any) -> dict[str, torch.Tensor]:
@@ -78,13 +87,10 @@ class PlannerTrainer(LatentTrainer):
         planner.planner.prompt_reader.fit(torch.cat(planner.encoder.token_states(sample)))
 
     def read_rows(self, rows: Any) -> list[Example]:
-        config = self.base_model.config
-        examples = read_examples(rows, config.min_span_chars, config.max_span_chars)
-        return list(fit_to_slots(examples, config.num_slots, self.args.seed))
+        return read_plans(rows, self.base_model.config, self.args.seed)
 
     def encode(self, examples: list[Example]) -> EncodedPlans:
-        model = self.base_model
-        return EncodedPlans(examples, model, self.args.cache_for(model.encoder), self.args.max_cache_gb * 1e9)
+        return encode_plans(examples, self.base_model, self.args)
 
     def trained_parts(self) -> list[nn.Module]:
         return [self.base_model.planner]

@@ -98,7 +98,7 @@ class SlotRenderer:
         self.invert = partial(renderer.invert, num_steps=num_corrections, output_trace=True, embedder=embedder)
         self.renderings: dict[tuple[int, int], list[tuple[str, list[Hypothesis]]]] = {}
 
-    def __call__(self, latents: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+    def __call__(self, latents: torch.Tensor, slots: torch.Tensor, lengths: object = None) -> torch.Tensor:
         """The latents of the rendered texts."""
         output = self.invert(latents[slots])
         for (row, slot), text, hypotheses in zip(slots.nonzero().tolist(), output.texts, output.trace, strict=True):
@@ -239,14 +239,19 @@ class VDLMGenerationMixin(SettingsGenerationMixin):
                 render(plan.latents, plan.span_mask & revisable)
             texts |= {place: attempts[-1][0] for place, attempts in render.renderings.items()}
             output.steps = [[texts[row, slot] for slot in range(n)] for row, n in enumerate(plan.span_mask.sum(1))]
-            output.texts = [self._join(*row) for row in zip(output.steps, plan.separators.tolist(), strict=True)]
+            output.texts = joined(output.steps, plan, self.config.separators)
         if settings.output_trace:
             output.trace = _trace(passes, render.renderings if render else {})
         return output
 
-    def _join(self, spans: list[str], separator_ids: list[list[int]]) -> str:
-        ids = [*(before for before, _ in separator_ids[: len(spans)]), separator_ids[len(spans) - 1][1]]
-        return join_spans(spans, [self.config.separators[i] for i in ids])
+
+def joined(steps: list[list[str]], plan: Plan, separators: list[str]) -> list[str]:
+    """Each plan's spans, with the whitespace that the planner chose for them."""
+    texts = []
+    for spans, choices in zip(steps, plan.separators.tolist(), strict=True):
+        ids = [*(before for before, _ in choices[: len(spans)]), choices[len(spans) - 1][1]]
+        texts.append(join_spans(spans, [separators[i] for i in ids]))
+    return texts
 
 
 def _trace(

@@ -14,7 +14,7 @@ from ..growing import grow_rows
 from ..vec2text import Vec2TextCorrector
 from ..with_encoder import ModelWithEncoder
 from .configuration import VDLMConfig, require_same_space
-from .denoiser import Denoiser, PromptMemory
+from .denoiser import Denoiser
 from .generation import VDLMGenerationConfig, VDLMGenerationMixin
 from .losses import planner_losses
 
@@ -84,21 +84,19 @@ class VDLMForLatentDiffusion(ModelWithEncoder, VDLMGenerationMixin):
         grow_rows(self.planner.slot_embedding, config.num_slots)
         grow_rows(self.planner.separator_head, 2 * len(config.separators))
 
-    def read_prompts(
+    def prompt_states(
         self,
         input_ids: torch.Tensor | None = None,
         attention_mask: torch.Tensor | None = None,
         prompt_states: torch.Tensor | None = None,
-    ) -> PromptMemory:
-        """Keys and values from ids, or from right-padded token states that the encoder made earlier."""
-        if prompt_states is None:
-            if input_ids is None:
-                raise ValueError("Pass the prompts as input_ids or as prompt_states.")
-            prompt_states, attention_mask = pad_states(
-                self.encoder.token_states(self.prompt_ids(input_ids, attention_mask))
-            )
-        mask = prompt_states.new_ones(prompt_states.shape[:2]) if attention_mask is None else attention_mask
-        return self.planner.read_prompts(prompt_states, mask)
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The encoder's right-padded token states and their mask, computed unless they are given."""
+        if prompt_states is not None:
+            mask = prompt_states.new_ones(prompt_states.shape[:2]) if attention_mask is None else attention_mask
+            return prompt_states, mask
+        if input_ids is None:
+            raise ValueError("Pass the prompts as input_ids or as prompt_states.")
+        return pad_states(self.encoder.token_states(self.prompt_ids(input_ids, attention_mask)))
 
     def forward(
         self,
@@ -120,7 +118,8 @@ class VDLMForLatentDiffusion(ModelWithEncoder, VDLMGenerationMixin):
             span_mask: [plans, slots], the slots that hold spans. If given, `latents` are also the targets of a loss.
             separators: [plans, slots, 2], the targets of the separator loss.
         """
-        prediction = self.planner(self.read_prompts(input_ids, attention_mask, prompt_states), latents, masked)
+        prompts = self.planner.read_prompts(*self.prompt_states(input_ids, attention_mask, prompt_states))
+        prediction = self.planner(prompts, latents, masked)
         if span_mask is None:
             return VDLMOutput(**prediction._asdict())
         parts = planner_losses(prediction, latents, span_mask, masked, separators)

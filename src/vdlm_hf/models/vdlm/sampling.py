@@ -53,11 +53,11 @@ class Step(NamedTuple):
 
 
 Predict = Callable[[torch.Tensor, torch.Tensor], SlotPrediction]
-# From predicted latents and the revealed slots, to [count, size]: what those slots hold from now on.
-Commit = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+# From predicted latents, the revealed slots and each plan's length, to [count, size]: what those slots will hold.
+Commit = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
-def commit_means(latents: torch.Tensor, revealed: torch.Tensor) -> torch.Tensor:
+def commit_means(latents: torch.Tensor, revealed: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
     return latents[revealed]
 
 
@@ -88,7 +88,8 @@ def fill(
     for steps_left in range(num_steps or slots, 0, -1):
         prediction = predict(plan.latents, plan.masked)
         stop_logits, errors = prediction.stop_logits.detach(), prediction.errors.detach()
-        in_plan = length_mask(likeliest_lengths(stop_logits, plan), slots)
+        lengths = likeliest_lengths(stop_logits, plan)
+        in_plan = length_mask(lengths, slots)
         waiting = plan.masked & in_plan
         scores = {"confidence": errors, "left_to_right": torch.zeros_like(errors), "random": shuffled}[order]
         revealed = lowest(scores, waiting, (waiting.sum(1) / steps_left).ceil())
@@ -96,7 +97,7 @@ def fill(
         sure_pads = (stop_logits > SURE_STOP_LOGIT).flip(1).cumprod(1).flip(1).bool()
         ends = ~waiting.any(1, keepdim=True) | (steps_left == 1)
         after = Plan(
-            latents=plan.latents.index_put((revealed,), commit(prediction.latents, revealed)),
+            latents=plan.latents.index_put((revealed,), commit(prediction.latents, revealed, lengths)),
             masked=plan.masked & ~revealed & (in_plan | ~(sure_pads | ends)),
             span_mask=plan.span_mask | revealed,
             required=plan.required | revealed,

@@ -1,0 +1,1 @@
+"""The parts of latent TraceRL: rollouts, objectives and rewards."""

@@ -1,0 +1,42 @@
+"""Keep what no reward looks at as the starting policy had it."""
+
+from typing import Any
+
+import torch
+from torch.nn import functional as F
+
+from ...models.vdlm.denoiser import PromptMemory, SlotPrediction
+from ...models.vdlm.sampling import Plan
+from .objectives import masked_mean
+from .rollout import last_slot
+
+# About 95% sure.
+SURE_LOGIT = 3.0
+
+
+def ends_wrongly(reference: Any, prompts: PromptMemory, plan: Plan) -> torch.Tensor:
+    """Plans that stop where the starting policy is sure to go on, or go on where it is sure to have stopped.
+
+    They earn nothing, so no reward can be won by moving the end.
+    """
+    last = last_slot(plan.span_mask)
+    stop_logits = reference(prompts, plan.latents, last | ~plan.span_mask).stop_logits[:, 1:]
+    return ((last[:, :-1] & (stop_logits < -SURE_LOGIT)) | (last[:, 1:] & (stop_logits > SURE_LOGIT))).any(1)
+
+
+def drift_losses(
+    policy: SlotPrediction, reference: SlotPrediction, masked: torch.Tensor, span_mask: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The squared drift of the spans before the last; and that of the stop, separator and confidence outputs.
+
+    Predictions and `masked` are [plans, steps, slots, ...].
+    """
+    spans = span_mask[:, None].expand_as(masked)
+    unrewarded = masked & spans & ~last_slot(span_mask)[:, None]
+    latent = masked_mean((policy.latents - reference.latents).square().mean(-1), unrewarded)
+    stop = F.binary_cross_entropy_with_logits(policy.stop_logits, reference.stop_logits.sigmoid(), reduction="none")
+    separator = -(reference.separator_logits.softmax(-1) * policy.separator_logits.log_softmax(-1)).sum(-1)
+    separator = separator[..., 0] + separator[..., 1] * last_slot(span_mask)[:, None]
+    return latent, masked_mean(stop + (policy.errors - reference.errors).square(), masked) + masked_mean(
+        separator, spans
+    )

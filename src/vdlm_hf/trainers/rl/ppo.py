@@ -1,0 +1,82 @@
+"""The paper's estimator: a clipped surrogate over a rollout's steps, with an optional value network."""
+
+import copy
+from typing import Any, NamedTuple
+
+import torch
+
+from ...models.vdlm.denoiser import PromptMemory
+from .objectives import (
+    clipped_surrogate,
+    clipped_value_loss,
+    gaussian_kl,
+    gaussian_log_ratio,
+    generalized_advantages,
+    group_advantages,
+    masked_mean,
+    standardized,
+)
+from .rollout import Rollout, replay, scored_steps
+
+Experience = dict[str, torch.Tensor]
+
+
+class Critic(NamedTuple):
+    network: Any
+    prompts: PromptMemory
+
+
+def new_value_network(planner: Any) -> Any:
+    """A copy of the planner whose stop output, set to zero, is read as each slot's value."""
+    network = copy.deepcopy(planner).requires_grad_(True)
+    for parameter in network.stop_head.parameters():
+        parameter.data.zero_()
+    return network
+
+
+def collect(rollout: Rollout, rewards: torch.Tensor, group_size: int, shrink: int) -> Experience:
+    """What updates need from a rollout. Actions are the raw samples."""
+    masked, scored = scored_steps(rollout, shrink)
+    return {
+        "actions": rollout.plan.latents,
+        "span_mask": rollout.plan.span_mask,
+        "sigmas": rollout.sigmas,
+        "trace": rollout.masked,
+        "masked": masked,
+        "scored": scored,
+        "rewards": group_advantages(rewards, group_size),
+    }
+
+
+def ppo_loss(
+    experience: Experience, planner: Any, prompts: PromptMemory, critic: Critic | None, basis: torch.Tensor, args: Any
+) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    """The loss, and figures to log.
+
+    The first call adds the old policy's means and values to `experience`. They come from the merged steps, which
+    are not the states that the actions were sampled in, so that every ratio starts at 1.
+    """
+    actions, masked, scored = experience["actions"], experience["masked"], experience["scored"]
+    valid, explored = scored.any(2), scored.any(1)
+    means = (replay(planner, prompts, actions, masked).latents * scored[..., None]).sum(1)
+    old_means = experience.setdefault("old_means", means.detach())
+    advantages, loss, figures = experience["rewards"][:, None], means.new_zeros(()), {}
+    if critic:
+        values = masked_mean(replay(critic.network, critic.prompts, actions, masked).stop_logits, scored, 2)
+        old_values = experience.setdefault("old_values", values.detach())
+        by_step, returns = generalized_advantages(experience["rewards"], old_values, valid, args.gamma, args.lam)
+        # With no reward to learn from, advantages would be the critic's noise, standardised to full size.
+        by_step = standardized(by_step, valid & (experience["rewards"] != 0)[:, None])
+        advantages = (by_step[..., None] * scored).sum(1)
+        loss = masked_mean(clipped_value_loss(values, old_values, returns, args.cliprange_value), valid)
+        figures["value_loss"] = loss
+
+    with torch.autocast(means.device.type, enabled=False):
+        actions, means, old_means = actions @ basis, means @ basis, old_means @ basis
+    sigmas = torch.where(explored, experience["sigmas"], 1)
+    log_ratios = gaussian_log_ratio(actions, means, old_means, sigmas)
+    surrogate, clipped = clipped_surrogate(log_ratios, advantages, args.epsilon)
+    kl = gaussian_kl(means, old_means, sigmas)
+    loss = loss - masked_mean(surrogate - args.beta * kl, explored, 1).mean()
+    per_slot = {"kl": kl, "clip_fraction": clipped.float(), "ratio": log_ratios.exp()}
+    return loss, figures | {name: masked_mean(figure, explored) for name, figure in per_slot.items()}

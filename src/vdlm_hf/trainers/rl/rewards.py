@@ -1,0 +1,88 @@
+"""The built-in reward, and users' own functions on latents or on rendered text."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ...data.answered import AnsweredPrompts
+from ...models.vdlm.generation import joined
+from ...models.vdlm.sampling import Plan
+from .answers import AnswerKey
+from .rollout import last_slot
+
+ANSWER_REWARD = "answer"
+RewardFunction = Callable[..., Any] | str
+
+
+def reads_text(function: RewardFunction) -> bool:
+    """A function that names `latents` is given no text. Any other is TRL's kind."""
+    return callable(function) and "latents" not in inspect.signature(function).parameters
+
+
+class Rewards:
+    """A weighted sum, as in TRL. `None` or NaN means that a function does not apply to that plan."""
+
+    def __init__(self, functions: RewardFunction | Sequence[RewardFunction] | None, args: Any, model: Any) -> None:
+        functions = ANSWER_REWARD if functions is None else functions
+        self.functions = list(functions) if isinstance(functions, list | tuple) else [functions]
+        self.weights = args.reward_weights or [1.0] * len(self.functions)
+        self.args, self.model, self.threshold = args, model, args.reward_threshold
+        if not self.functions or any(f != ANSWER_REWARD and not callable(f) for f in self.functions):
+            raise ValueError(f"Each of `reward_funcs` must be a function, or {ANSWER_REWARD!r} for the built-in one.")
+        if len(self.weights) != len(self.functions):
+            raise ValueError(f"There are {len(self.functions)} rewards but {len(self.weights)} `reward_weights`.")
+        self.uses_answers, self.uses_text = ANSWER_REWARD in self.functions, any(map(reads_text, self.functions))
+        if self.uses_text and model.renderer is None:
+            raise ValueError("A reward on text needs a planner with a renderer. Attach one, or reward `latents`.")
+
+    def __call__(
+        self, plan: Plan, data: AnsweredPrompts, key: AnswerKey | None, rows: list[int], **extras: Any
+    ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        """What to maximise for each plan, NaN if nothing applies; and each function's own rewards, to report."""
+        inputs = extras | data.columns_of(rows) | {"latents": plan.latents, "span_mask": plan.span_mask}
+        rendered = self._render(plan) if self.uses_text else {}
+        objectives, reported = [], {}
+        for number, function in enumerate(self.functions):
+            if isinstance(function, str):
+                assert key is not None
+                name, scores = function, key.score(rows, plan.latents[last_slot(plan.span_mask)], self.threshold)
+                values, objective = scores.hits, scores.closeness if self.args.dense_reward else scores.hits
+            else:
+                name = getattr(function, "__name__", type(function).__name__)
+                values = objective = _call(function, name, inputs | (rendered if reads_text(function) else {}), plan)
+            reported[f"{name}_{number}" if name in reported else name] = values.detach()
+            objectives.append(objective)
+        self.differentiable = all(objective.requires_grad for objective in objectives)
+        return self.weighted(objectives), reported
+
+    def weighted(self, rewards: Sequence[torch.Tensor]) -> torch.Tensor:
+        stacked = torch.stack(list(rewards), 1)
+        applies = stacked.isfinite()
+        total = (torch.where(applies, stacked, 0) * stacked.new_tensor(self.weights)).sum(1)
+        return torch.where(applies.any(1), total, torch.nan)
+
+    def _render(self, plan: Plan) -> dict[str, Any]:
+        model, latents = self.model, plan.latents.detach()[plan.span_mask]
+        spans = iter(model.renderer.invert(latents, num_steps=model.generation_config.num_corrections).texts)
+        steps = [[next(spans) for _ in range(count)] for count in plan.span_mask.sum(1).tolist()]
+        texts = joined(steps, plan, model.config.separators)
+        ids = model.renderer.tokenizer(texts, verbose=False).input_ids
+        return {"completions": texts, "completion_steps": steps, "completion_ids": ids}
+
+
+def _call(function: Callable[..., Any], name: str, inputs: dict[str, Any], plan: Plan) -> torch.Tensor:
+    parameters = inspect.signature(function).parameters
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        inputs = {key: value for key, value in inputs.items() if key in parameters}
+    rewards = function(**inputs)
+    if not isinstance(rewards, torch.Tensor):
+        listed = [None] * len(plan.latents) if rewards is None else rewards
+        rewards = torch.tensor([math.nan if reward is None else float(reward) for reward in listed])
+    if rewards.shape != plan.latents.shape[:1]:
+        raise ValueError(
+            f"{name} must return one reward for each of {len(plan.latents)} plans, not {tuple(rewards.shape)}."
+        )
+    return rewards.to(plan.latents)

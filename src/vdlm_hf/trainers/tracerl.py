@@ -1,0 +1,277 @@
+"""Stage II: post-train a planner from rewards, in latent space."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from transformers import set_seed
+from transformers.trainer_utils import EvalLoopOutput
+
+from ..data.answered import AnsweredPrompts, read_answers
+from ..data.encoded import EncodedPlans, EncodedPrompts
+from ..data.examples import as_dataset, read_prompts
+from ..data.sources import hold_out
+from ..models.draws import RowDraws
+from ..models.generation import evaluation_mode
+from ..models.vdlm import VDLMForLatentDiffusion
+from ..models.vdlm.denoiser import PromptMemory
+from ..models.vdlm.sampling import Plan
+from .latent import LatentTrainer
+from .muon import parameter_groups
+from .planner import encode_plans, masked_plans, read_plans
+from .rl.answers import AnswerKey
+from .rl.holding import drift_losses, ends_wrongly
+from .rl.objectives import masked_mean
+from .rl.ppo import Critic, Experience, collect, new_value_network, ppo_loss
+from .rl.rewards import ANSWER_REWARD, RewardFunction, Rewards
+from .rl.rollout import Exploration, last_slot, replay, roll_out
+from .starting import load_if_ours
+from .tracerl_arguments import LatentTraceRLTrainingArguments
+
+CALIBRATION_SHARE, MOST_CALIBRATION_PROMPTS = 0.1, 256
+OTHER_OUTPUTS_WEIGHT = 0.3
+# The surrogate's gradient grows as 1/σ. Scaled by this and σ, it weighs about as much as the pathwise one.
+PPO_SCALE = 0.1
+STATE_NAME = "tracerl_state_{}.pt"
+
+
+class RewardedPrompts(AnsweredPrompts):
+    key: AnswerKey | None = None
+
+
+class LatentTraceRLTrainer(LatentTrainer):
+    """Improves a planner on prompts that have answers or other rewards, but no worked solutions.
+
+    Args:
+        model: A trained planner, or its name or folder.
+        reward_funcs: "answer", the default, or functions, or a list of both kinds. A function that names `latents`
+            gets those and `span_mask`; any other gets rendered `completions`, as in TRL. Both get `prompts`,
+            `trainer_state` and the rows' other columns.
+        train_dataset, eval_dataset: Rows with `prompt`, and for the built-in reward `answer` and perhaps `choices`.
+        sft_dataset: Worked solutions, whose supervised loss is mixed in.
+        kwargs: As for `transformers.Trainer`.
+    """
+
+    def __init__(
+        self,
+        model: VDLMForLatentDiffusion | str,
+        reward_funcs: RewardFunction | Sequence[RewardFunction] | None = None,
+        args: LatentTraceRLTrainingArguments | None = None,
+        train_dataset: Any = None,
+        eval_dataset: Any = None,
+        sft_dataset: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        args = copy.copy(args or LatentTraceRLTrainingArguments())
+        set_seed(args.seed)
+        planner = load_if_ours(model, args)
+        if not isinstance(planner, VDLMForLatentDiffusion):
+            raise ValueError("Latent TraceRL needs a trained planner. Name one with --model_name_or_path.")
+        self.model, self.args = planner.to(args.device), args
+        self.rewards = Rewards(reward_funcs, args, planner)
+        self.supervised = None if sft_dataset is None else self._encode_solutions(sft_dataset)
+        self.reference = copy.deepcopy(planner.planner).requires_grad_(False).eval()
+        self.value_network = new_value_network(self.reference) if args.use_value_network else None
+        # Rollouts that later iterations reuse, by their place in the accumulation window.
+        self.experiences: dict[int, Experience] = {}
+        self._micro_step = 0
+        rows = self.read_rows(train_dataset)
+        rate = (0.3 if args.use_muon else 0.1) / planner.config.hidden_size
+        super().__init__(planner, args.completed(len(rows), rate), eval_dataset, rows, **kwargs)
+        with evaluation_mode(self.model):
+            differentiable = self._calibrate(self.train_dataset)
+        self.args.settle(differentiable, self.rewards.functions == [ANSWER_REWARD], self.supervised is not None)
+        self.exploration = Exploration.from_options(self.args, self.train_dataset.key, planner.encoder)
+
+    def read_rows(self, rows: Any) -> Any:
+        return as_dataset(rows)
+
+    def encode(self, examples: Any) -> RewardedPrompts:
+        model, prompts = self.base_model, read_prompts(examples)
+        answers = read_answers(examples, self.args.answer_template) if self.rewards.uses_answers else None
+        encoded = EncodedPrompts(prompts, model, self.args.cache_for(model.encoder), self.args.max_cache_gb * 1e9)
+        data = RewardedPrompts(examples, prompts, encoded)
+        data.key = AnswerKey(*answers, model.encoder) if answers else None
+        return data
+
+    def _encode_solutions(self, rows: Any) -> EncodedPlans:
+        return encode_plans(read_plans(rows, self.base_model.config, self.args.seed), self.base_model, self.args)
+
+    def trained_parts(self) -> list[nn.Module]:
+        return [self.base_model.planner]
+
+    def _calibrate(self, data: RewardedPrompts) -> bool:
+        """Check the answers, set the threshold on rows that are then held out, and say if the rewards have gradients."""
+        kept, rows = hold_out(data.prompts, CALIBRATION_SHARE, MOST_CALIBRATION_PROMPTS, self.args.seed)
+        rows = (rows or kept)[:MOST_CALIBRATION_PROMPTS]
+        plan = self._greedy_plan(data, rows)
+        if data.key is not None:
+            finals = plan.latents[last_slot(plan.span_mask)]
+            data.key.require_likeness(rows, finals)
+            if self.rewards.threshold is None:
+                self.rewards.threshold = data.key.calibrated_threshold(rows, finals)
+                data.keep(kept if data.key.is_open.any() else data.rows)
+        if self.args.estimator == "ppo" or self.rewards.uses_text:
+            return False
+        with torch.enable_grad():
+            self._rewards(replace(plan, latents=plan.latents.requires_grad_()), data, rows)
+        return self.rewards.differentiable
+
+    @torch.no_grad()
+    def _greedy_plan(self, data: RewardedPrompts, rows: list[int]) -> Plan:
+        model = self.base_model
+        prompts = model.planner.read_prompts(*model.prompt_states(**self._prepare_input(data.encoded.collate(rows))))
+        return roll_out(model, prompts, 1, None, RowDraws(self.args.seed, rows)).plan
+
+    def _rewards(self, plan: Plan, data: RewardedPrompts, rows: list[int]) -> tuple[torch.Tensor, dict[str, Any]]:
+        def log_metric(name: str, value: float) -> None:
+            self.record(**{name: torch.tensor(float(value))})
+
+        with torch.autocast(plan.latents.device.type, enabled=False):
+            return self.rewards(plan, data, data.key, rows, trainer_state=self.state, log_metric=log_metric)
+
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        sampler = super()._get_train_sampler(train_dataset)
+        sampler.repeats = self.args.num_iterations
+        return sampler
+
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
+        # Dropout stays off: a ratio compares two passes over the same state.
+        with evaluation_mode(self.base_model.planner), self.accelerator.autocast():
+            states = self.base_model.prompt_states(**inputs["prompts"])
+            prompts = self.base_model.planner.read_prompts(*states)
+            with torch.no_grad():
+                reference_prompts = self.reference.read_prompts(*states)
+            estimate = self._pathwise_loss if self.args.estimator == "pathwise" else self._ppo_loss
+            loss = estimate(inputs, states, prompts, reference_prompts)
+            return loss if self.supervised is None else loss + self.args.sft_weight * self._supervised_loss(inputs)
+
+    def _sample(self, inputs: dict[str, Any], prompts: PromptMemory, reference_prompts: PromptMemory) -> Any:
+        """A rollout, and what each of its plans earned: NaN where there is nothing to learn from."""
+        group, draws = self.args.num_generations, RowDraws(self.args.seed, inputs["visits"])
+        rollout = roll_out(self.base_model, prompts, group, self.exploration, draws)
+        rows = [row for row in inputs["rows"] for _ in range(group)]
+        objective, rewards = self._rewards(rollout.plan, self.train_dataset, rows)
+        with torch.no_grad():
+            void = ends_wrongly(self.reference, reference_prompts, rollout.plan)
+        rewards = {name: reward.masked_fill(void, 0) for name, reward in rewards.items()}
+        figures = {"reward": self.rewards.weighted(list(rewards.values())), "wrong_length": void.float()}
+        figures |= {f"rewards/{name}": reward for name, reward in rewards.items()}
+        self.record(**{name: masked_mean(figure, figure.isfinite()) for name, figure in figures.items()})
+        return rollout, objective.masked_fill(void, torch.nan)
+
+    def _pathwise_loss(self, inputs: Any, states: Any, prompts: PromptMemory, reference: PromptMemory) -> torch.Tensor:
+        rollout, objective = self._sample(inputs, prompts, reference)
+        # A reward that is NaN sends NaN back along its plan, even when it is left out of the loss.
+        rollout.plan.latents.register_hook(lambda gradient: gradient.nan_to_num(0, 0, 0))
+        plan, reward = rollout.plan, torch.where(objective.isfinite(), objective, 0).mean()
+        return (
+            self._hold(rollout.predictions, reference, plan.latents.detach(), rollout.masked, plan.span_mask) - reward
+        )
+
+    def _ppo_loss(self, inputs: Any, states: Any, prompts: PromptMemory, reference: PromptMemory) -> torch.Tensor:
+        args, planner, group = self.args, self.base_model.planner, self.args.num_generations
+        if self.state.global_step % args.num_iterations == 0:
+            with torch.no_grad():
+                self.experiences[self._micro_step] = collect(
+                    *self._sample(inputs, prompts, reference), group, args.shrink
+                )
+        experience = self.experiences[self._micro_step]
+        critic = self.value_network and Critic(self.value_network, self.value_network.read_prompts(*states))
+        loss, figures = ppo_loss(experience, planner, prompts, critic, self.exploration.basis, args)
+        self.record(**figures)
+        # One plan for each prompt is enough to see drift.
+        latents, masked, span_mask = (experience[name][::group] for name in ("actions", "trace", "span_mask"))
+        hold = self._hold(replay(planner, prompts, latents, masked), reference, latents, masked, span_mask)
+        return PPO_SCALE * args.sigma * loss + hold
+
+    def _hold(self, policy: Any, prompts: PromptMemory, latents: Any, masked: Any, span_mask: Any) -> torch.Tensor:
+        with torch.no_grad():
+            reference = replay(self.reference, prompts, latents, masked)
+        drift, other_outputs = drift_losses(policy, reference, masked, span_mask)
+        self.record(drift=drift)
+        return self.args.hold_weight * drift + OTHER_OUTPUTS_WEIGHT * other_outputs
+
+    def _supervised_loss(self, inputs: dict[str, Any]) -> torch.Tensor:
+        assert self.supervised is not None
+        model, batch = self.base_model, self._prepare_input(self.supervised.collate(inputs["visits"]))
+        plans = masked_plans(batch, model.encoder, self.args)
+        loss = model(**batch["prompts"], **plans, stop_loss_weight=self.args.stop_loss_weight).loss
+        self.record(sft_loss=loss)
+        return loss
+
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        loss = super().training_step(*args, **kwargs)
+        self._micro_step += 1
+        if self.accelerator.sync_gradients:
+            self._micro_step = 0
+            # A rollout calls the planner many times, not the wrapper that would average gradients across processes.
+            if self.accelerator.num_processes > 1:
+                for parameter in (p for group in self.optimizer.param_groups for p in group["params"]):
+                    gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                    parameter.grad = self.accelerator.reduce(gradient, "mean")
+        return loss
+
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        is_new = self.optimizer is None
+        optimizer = super().create_optimizer(model)
+        if is_new and (network := self.value_network):
+            for group in parameter_groups(network, self.args.weight_decay):
+                optimizer.add_param_group(group)
+            optimizer.register_step_post_hook(lambda *_: network.zero_grad())
+        return optimizer
+
+    def _side_networks(self) -> nn.Module:
+        return nn.ModuleDict(
+            {"reference": self.reference} | ({"value": self.value_network} if self.value_network else {})
+        )
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        super()._save_optimizer_and_scheduler(output_dir)
+        state = {"experiences": self.experiences if self.args.num_iterations > 1 else {}}
+        if self.args.should_save:
+            state |= {"networks": self._side_networks().state_dict(), "threshold": self.rewards.threshold}
+        Path(output_dir).mkdir(parents=True, exist_ok=True)
+        torch.save(state, Path(output_dir, STATE_NAME.format(self.args.process_index)))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        self._micro_step = 0
+        if checkpoint is not None:
+            shared, own = (
+                torch.load(Path(checkpoint, STATE_NAME.format(rank)), self.args.device, weights_only=True)
+                for rank in (0, self.args.process_index)
+            )
+            self._side_networks().load_state_dict(shared["networks"])
+            self.rewards.threshold, self.experiences = shared["threshold"], own["experiences"]
+
+    @torch.no_grad()
+    def evaluation_loop(self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+        """The reward of noise-free plans, and how their rendered answers fare. Every process scores every row."""
+        model, data, size = self.base_model, dataloader.dataset, self.args.per_device_eval_batch_size
+        figures = defaultdict(list)
+        with evaluation_mode(model):
+            for rows in (data.rows[start : start + size] for start in range(0, len(data), size)):
+                plan = self._greedy_plan(data, rows)
+                rewards = self._rewards(plan, data, rows)[1]
+                figures["reward"].append(self.rewards.weighted(list(rewards.values())))
+                if data.key is not None and model.renderer is not None:
+                    answers = np.array([data.key.answers[row] for row in rows])
+                    generated = [steps[-1] for steps in model.generate([data.prompts[row] for row in rows]).steps]
+                    finals = plan.latents[last_slot(plan.span_mask)]
+                    rendered = model.renderer.invert(finals, num_steps=model.generation_config.num_corrections).texts
+                    figures["rendered_accuracy"].append(torch.tensor(answers == generated))
+                    figures["reward_agreement"].append(
+                        torch.tensor(answers == rendered) == rewards[ANSWER_REWARD].cpu()
+                    )
+        metrics = {
+            f"{metric_key_prefix}_{name}": torch.cat(parts).double().nanmean().item()
+            for name, parts in figures.items()
+        }
+        return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=len(data))
