@@ -1,0 +1,176 @@
+"""Time and peak memory of SSMMDLM's sampling and training steps against the dense ones, at real size.
+
+Both sides share one process, model, precision and thread count, and take turns.
+"""
+
+import argparse
+import json
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from statistics import mean
+
+import torch
+from ssm_dense import DenseSampler, dense_loss
+
+from vdlm_hf.models.ssm_mdlm import SSMMDLM, SSMMDLMConfig
+from vdlm_hf.models.ssm_mdlm.denoising import Denoiser
+from vdlm_hf.models.ssm_mdlm.objective import draw_masks, token_losses
+
+
+class Meter:
+    """Collects seconds and peak MiB by name. The peak is the allocator's on CUDA, and Linux's resident size on CPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.on_cuda = device.type == "cuda"
+        self.seconds: dict[str, list[float]] = defaultdict(list)
+        self.peak_mib: dict[str, float] = defaultdict(float)
+
+    def measure(self, name: str, work: Callable[..., object], *args: object) -> None:
+        if self.on_cuda:
+            torch.cuda.synchronize()
+            torch.cuda.reset_peak_memory_stats()
+        else:
+            Path("/proc/self/clear_refs").write_text("5")
+        start = time.perf_counter()
+        work(*args)
+        if self.on_cuda:
+            torch.cuda.synchronize()
+        self.seconds[name].append(time.perf_counter() - start)
+        self.peak_mib[name] = max(self.peak_mib[name], self._peak_mib())
+
+    def _peak_mib(self) -> float:
+        if self.on_cuda:
+            return torch.cuda.max_memory_allocated() / 2**20
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
+
+    def compare(self, ours: str, baseline: str) -> dict[str, float]:
+        seconds, baseline_seconds = mean(self.seconds[ours]), mean(self.seconds[baseline])
+        return {
+            "seconds": seconds,
+            "baseline_seconds": baseline_seconds,
+            "speed_up": baseline_seconds / seconds,
+            "peak_mib": self.peak_mib[ours],
+            "baseline_peak_mib": self.peak_mib[baseline],
+            "memory_ratio": self.peak_mib[ours] / self.peak_mib[baseline],
+        }
+
+
+def random_model(args: argparse.Namespace) -> SSMMDLM:
+    with torch.device(args.device):
+        model = SSMMDLM(SSMMDLMConfig(num_hidden_layers=args.num_hidden_layers, max_position_embeddings=args.length))
+    # A fresh model's gates and logits are zero, and sorting equal values is unfairly quick.
+    for parameter in model.parameters():
+        if parameter.ndim == 2:
+            torch.nn.init.normal_(parameter, std=0.02)
+    return model
+
+
+def noisy_batch(model: SSMMDLM, args: argparse.Namespace, times: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    clean = torch.randint(model.config.mask_token_id, (args.batch_size, args.length), device=args.device)
+    generator = torch.Generator(args.device).manual_seed(int(clean[0, 0]))
+    return clean, clean.masked_fill(draw_masks(times, args.length, generator), model.config.mask_token_id)
+
+
+def sample_at(step: int, model: SSMMDLM, args: argparse.Namespace, meter: Meter) -> None:
+    """Put both samplers in the state that they would have reached at `step`, and measure that step."""
+    config = model.config
+    times = torch.full((args.batch_size,), 1 - step / args.num_steps, device=args.device)
+    _, ids = noisy_batch(model, args, times)
+    layout = model.layout(ids, None)
+    meter.measure("backbone", lambda: model.encode(model.embed(ids).embeddings, layout))
+    hidden = model.encode(model.embed(ids).embeddings, layout).flatten(0, 1)
+
+    for top_p in (0.9, 1.0):
+        settings = model.generation_config.overridden(num_steps=args.num_steps, top_p=top_p)
+        ours = Denoiser(model, ids, None, settings, torch.Generator(args.device).manual_seed(step))
+        ours.counts[step] = max(1, round(args.batch_size * args.length / args.num_steps))
+        ours.feeds_next[step] = config.feeds_back_at(1 - (step + 1) / args.num_steps)
+        if config.feeds_back_at(1 - step / args.num_steps):
+            ours.prediction = model.predict(hidden, ours.pending)
+        meter.measure(f"ours {top_p}", ours.advance, step)
+
+        dense = DenseSampler(model, ids, args.num_steps, top_p)
+        dense.log_probs = model.lm_head(hidden).float().log_softmax(-1).unflatten(0, ids.shape)
+        meter.measure(f"dense {top_p}", dense.advance, step)
+        del dense
+
+
+@torch.no_grad()
+def benchmark_sampling(args: argparse.Namespace) -> dict[str, dict[str, float]]:
+    model = random_model(args).to(getattr(torch, args.dtype)).eval()
+    meter = Meter(model.device)
+    steps = [int((point + 0.5) / args.points * args.num_steps) for point in range(args.points)]
+    for step in steps if meter.on_cuda else []:
+        sample_at(step, model, args, Meter(model.device))  # Kernels are loaded and tuned on first use.
+    for step in steps:
+        sample_at(step, model, args, meter)
+    return {
+        "sampling, top-p 0.9": meter.compare("ours 0.9", "dense 0.9"),
+        "sampling, no top-p": meter.compare("ours 1.0", "dense 1.0"),
+        "sampling, top-p 0.9, against the bare backbone": meter.compare("ours 0.9", "backbone"),
+    }
+
+
+def our_loss(model: SSMMDLM, clean: torch.Tensor, noisy: torch.Tensor, times: torch.Tensor) -> torch.Tensor:
+    labels = clean.masked_fill(noisy == clean, -100)
+    output = model(noisy, labels=labels, feedback_rows=model.config.feeds_back_at(times), return_logits=False)
+    return token_losses(output.token_nll, times).mean()
+
+
+def benchmark_training(args: argparse.Namespace) -> dict[str, dict[str, float]]:
+    """Two-pass steps with AdamW. Every row is inside the band, so both sides compute the same loss."""
+    model = random_model(args).train()
+    if args.activation_checkpointing:
+        model.activation_checkpointing_enable()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-5, fused=True)
+
+    def step(loss_function: Callable[..., torch.Tensor], *batch: torch.Tensor) -> None:
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=args.dtype == "bfloat16"):
+            loss = loss_function(model, *batch)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    meter, sides = Meter(model.device), {"ours": our_loss, "dense": dense_loss}
+    count = args.batch_size * args.points
+    times_in_band = 0.2 + 0.6 * (torch.arange(count, device=args.device) + 0.5) / count
+    batches = [(*noisy_batch(model, args, times), times) for times in times_in_band.view(-1, args.points).T]
+    # The first steps allocate the optimiser's state and load kernels. On a CPU, a few tokens are enough for that.
+    clean, noisy, times = batches[0]
+    width = args.length if meter.on_cuda else 16
+    for loss_function in sides.values():
+        step(loss_function, clean[:, :width], noisy[:, :width], times)
+    for batch in batches:
+        for name, loss_function in sides.items():
+            meter.measure(name, step, loss_function, *batch)
+    return {"training step": meter.compare("ours", "dense")}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=["sampling", "training"])
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--batch_size", type=int, default=1)
+    parser.add_argument("--points", type=int, default=5, help="Steps to measure, spread over the schedule.")
+    parser.add_argument("--num_steps", type=int, default=256, help="Length of the sampling schedule.")
+    parser.add_argument("--activation_checkpointing", action="store_true", help="In training, on both sides.")
+    parser.add_argument("--length", type=int, default=1024)
+    parser.add_argument("--num_hidden_layers", type=int, default=12)
+    args = parser.parse_args()
+
+    torch.manual_seed(0)
+    idle = Meter(torch.device(args.device))
+    idle.measure("libraries", lambda: None)
+    results = benchmark_sampling(args) if args.what == "sampling" else benchmark_training(args)
+    print("| What | Ours, s | Baseline, s | Speed-up | Ours, MiB | Baseline, MiB | Memory |\n" + "|---" * 7 + "|")
+    for name, figures in results.items():
+        print("| {} | {:.4g} | {:.4g} | {:.2f} | {:.0f} | {:.0f} | {:.2f} |".format(name, *figures.values()))
+    print(f"Before any model is built, the process holds {idle.peak_mib['libraries']:.0f} MiB.")
+    print(json.dumps({**vars(args), "threads": torch.get_num_threads(), "results": results}))
+
+
+if __name__ == "__main__":
+    main()

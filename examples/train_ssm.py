@@ -1,0 +1,16 @@
+"""Train a masked diffusion model with soft-masking: from scratch, or from a converted or public checkpoint.
+
+accelerate launch examples/train_ssm.py --config examples/configs/ssm_small.yaml --dataset_name corpus.txt
+"""
+
+from transformers import set_seed
+
+from vdlm_hf import SSMMDLMTrainer, SSMMDLMTrainingArguments
+from vdlm_hf.cli.scripts import ScriptOptions, parse_script_options, train_and_save
+from vdlm_hf.trainers.ssm_starting import SSMModelOptions
+
+if __name__ == "__main__":
+    script, options, args = parse_script_options(ScriptOptions, SSMModelOptions, SSMMDLMTrainingArguments)
+    set_seed(args.seed)
+    model = options.load(script.model_name_or_path)
+    train_and_save(SSMMDLMTrainer(model, args, *script.load(), peft_config=options.peft_config()))

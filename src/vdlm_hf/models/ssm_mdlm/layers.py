@@ -1,0 +1,98 @@
+"""The diffusion transformer's layers."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import gelu, layer_norm, silu
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.bert.modeling_bert import eager_attention_forward
+
+from .configuration import SSMMDLMConfig
+
+NOISE_FEATURES = 256
+
+
+def sinusoids(values: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """Cosines and sines of `values` at `width / 2` frequencies, in fp32: bf16 cannot count past 256."""
+    frequencies = 10000 ** -(torch.arange(0, width, 2, device=values.device, dtype=torch.float32) / width)
+    angles = values.float().unsqueeze(-1) * frequencies
+    return angles.cos(), angles.sin()
+
+
+def rotary_tables(positions: Tensor, head_size: int) -> tuple[Tensor, Tensor]:
+    """The factors that `rotate` applies at `positions` [batch, length], shaped for [batch, length, heads, width]."""
+    cos, sin = sinusoids(positions.unsqueeze(-1), head_size)
+    return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary positions that pair each coordinate with the one half a head away."""
+    return torch.addcmul(heads * cos.to(heads.dtype), heads.roll(heads.shape[-1] // 2, -1), sin.to(heads.dtype))
+
+
+class NoiseEmbedding(nn.Module):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.input_proj = nn.Linear(NOISE_FEATURES, size)
+        self.output_proj = nn.Linear(size, size)
+
+    def forward(self, noise_level: Tensor) -> Tensor:
+        features = torch.cat(sinusoids(noise_level, NOISE_FEATURES), -1).to(self.input_proj.weight.dtype)
+        return silu(self.output_proj(silu(self.input_proj(features)))).unsqueeze(1)
+
+
+class ModulatedNorm(nn.LayerNorm):
+    """Layer normalisation with a shift and a scale [batch or 1, 1, width] that depend on the noise level."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size, bias=False)
+
+    def forward(self, hidden: Tensor, shift: Tensor, scale: Tensor) -> Tensor:  # type: ignore[override]
+        weight, shift = torch.addcmul(self.weight, self.weight, scale), shift.to(self.weight.dtype)
+        if len(scale) == 1:
+            # The whole batch shares them, so they fold into the norm's own kernel.
+            return layer_norm(hidden, self.normalized_shape, weight.flatten(), shift.flatten(), self.eps)
+        return torch.addcmul(shift, layer_norm(hidden, self.normalized_shape, eps=self.eps), weight)
+
+
+class Attention(nn.Module):
+    is_causal = False
+
+    def __init__(self, config: SSMMDLMConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.qkv_proj = nn.Linear(config.hidden_size, 3 * config.hidden_size, bias=False)
+        self.o_proj = nn.Linear(config.hidden_size, config.hidden_size, bias=False)
+
+    def forward(self, hidden: Tensor, rotary: tuple[Tensor, Tensor], attention_mask: Tensor | None) -> Tensor:
+        query, key, value = self.qkv_proj(hidden).unflatten(-1, (3, self.config.num_attention_heads, -1)).unbind(2)
+        # As a view, `value` would keep the unrotated queries and keys alive until the backward pass.
+        heads = (part.transpose(1, 2) for part in (rotate(query, *rotary), rotate(key, *rotary), value.contiguous()))
+        attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)
+        attended, _ = attend(self, *heads, attention_mask, scaling=query.shape[-1] ** -0.5)
+        return self.o_proj(attended.flatten(2))
+
+
+class DiTLayer(GradientCheckpointingLayer):
+    def __init__(self, config: SSMMDLMConfig) -> None:
+        super().__init__()
+        self.attention_norm = ModulatedNorm(config.hidden_size)
+        self.attention = Attention(config)
+        self.mlp_norm = ModulatedNorm(config.hidden_size)
+        self.up_proj = nn.Linear(config.hidden_size, 4 * config.hidden_size)
+        self.down_proj = nn.Linear(4 * config.hidden_size, config.hidden_size)
+        self.modulation = ZeroLinear(config.conditioning_size, 6 * config.hidden_size)
+        self.dropout = nn.Dropout(config.dropout)
+
+    def forward(
+        self, hidden: Tensor, condition: Tensor, rotary: tuple[Tensor, Tensor], attention_mask: Tensor | None
+    ) -> Tensor:
+        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self.modulation(condition).chunk(6, -1)
+        attended = self.attention(self.attention_norm(hidden, shift, scale), rotary, attention_mask)
+        hidden = hidden + gate * self.dropout(attended)
+        expanded = gelu(self.up_proj(self.mlp_norm(hidden, mlp_shift, mlp_scale)), approximate="tanh")
+        return hidden + mlp_gate * self.dropout(self.down_proj(expanded))
+
+
+class ZeroLinear(nn.Linear):
+    """A linear layer that a fresh model fills with zeros."""
