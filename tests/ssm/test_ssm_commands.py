@@ -9,6 +9,7 @@ from transformers import AutoModel
 
 import vdlm_command
 from vdlm_hf.cli.generate_ssm import print_samples
+from vdlm_hf.hub.cards import write_card
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -69,3 +70,15 @@ def test_the_script_trains_an_adapter_on_a_saved_model_only(train_script, golden
     golden_model("none").save_pretrained(tmp_path / "base")
     model = train_script("--use_peft", "--model_name_or_path", tmp_path / "base")
     assert model.layers[0].up_proj.lora_B["default"].weight.any()
+
+
+def test_the_cards_snippet_runs_and_names_no_local_path(golden_model, golden_folder, tmp_path, monkeypatch, capsys):
+    model = golden_model()
+    model.save_pretrained(tmp_path)
+    write_card(model, tmp_path, dataset_name="", metrics={}, settings={})
+    card = (tmp_path / "README.md").read_text()
+    assert "`slerp` over the top 3" in card and str(golden_folder) not in card
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    exec(card.split("```python")[1].split("```")[0], {})
+    assert capsys.readouterr().out.startswith("w")

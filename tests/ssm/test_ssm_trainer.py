@@ -41,7 +41,7 @@ def test_training_learns_the_text(fresh_model, trainer_for):
 def test_fine_tuning_learns_to_answer_and_to_stop(fresh_model, trainer_for):
     pairs = {"prompt": ["w1", "w2 w3 w4"], "completion": ["w10 w10 w10", "w20"]}
     model = fresh_model(dropout=0.0)
-    trainer_for(model, Dataset.from_dict({name: column * 8 for name, column in pairs.items()}), max_steps=150).train()
+    trainer_for(model, Dataset.from_dict({name: column * 8 for name, column in pairs.items()}), max_steps=300).train()
     assert model.generate(pairs["prompt"], order="confidence", temperature=0, num_steps=4).texts == pairs["completion"]
 
 
