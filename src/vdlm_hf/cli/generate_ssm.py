@@ -20,7 +20,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 def print_samples(model: SSMMDLM, prompts: list[str], settings: dict[str, Any], as_json_lines: bool) -> None:
     """One sample for each prompt. `settings` are options of `generate`, and `batch_size`."""
-    options = settings | {"num_return_sequences": 1}
+    options: dict[str, Any] = settings | {"num_return_sequences": 1}
     size = options.pop("batch_size", BATCH_SIZE)
     if size < 1:
         raise ValueError(f"--batch_size must be at least 1, not {size}.")
