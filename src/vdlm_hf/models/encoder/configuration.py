@@ -15,8 +15,11 @@ class SpanEncoderConfig(PreTrainedConfig):
     Args:
         text_config: The backbone's own config.
         source, revision: Where the backbone came from.
+        name: What messages call the encoder, if not `source`.
+        api: The name of the remote model that makes the embeddings. Such an encoder has no backbone.
         stored: Whether checkpoints hold the backbone. If not, it is loaded from `source` when first needed.
         pooling: A name in `POOLINGS`, or several joined by "+", whose vectors are concatenated.
+        layer: The index of the hidden states to pool. `None` means the backbone's output.
         head: The sentence-transformers steps after pooling: "normalize", or the settings of a dense layer.
         prefix, lowercase: Put before, and applied to, every text.
         window: The most tokens that the backbone reads at once, special tokens included.
@@ -32,8 +35,11 @@ class SpanEncoderConfig(PreTrainedConfig):
     text_config: PreTrainedConfig | dict[str, Any] | None = None
     source: str | None = None
     revision: str | None = None
+    name: str | None = None
+    api: str | None = None
     stored: bool = True
     pooling: str = "mean"
+    layer: int | None = None
     head: list[Any] | None = None
     prefix: str = ""
     lowercase: bool = False

@@ -1,6 +1,7 @@
 """A frozen text model with its pooling and projection."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -15,9 +16,10 @@ from ..base import LibraryModel
 from ..batching import batches_by_length, pad_ids
 from .backbone import backbone_class, fingerprint, is_causal, position_limit
 from .configuration import SpanEncoderConfig
+from .packing import use_frozen_linears
 from .pooling import POOLINGS, build_head, pool
 from .projection import Projection, fit_whitening
-from .recipe import read_recipe
+from .recipe import Recipe, read_recipe
 from .tokenization import WindowTokenizer
 
 MAX_STORED_PARAMETERS = 500_000_000
@@ -29,7 +31,8 @@ PROBE_TEXT = "Seven ferries left the harbour before noon."
 class SpanEncoder(LibraryModel):
     """Turns spans into latents, and prompts into token states. It is never trained.
 
-    `backbone_dtype` and `backbone_device` place a backbone that checkpoints do not hold.
+    `backbone_dtype` and `backbone_device` place a backbone that checkpoints do not hold. An encoder behind an API
+    sends nothing anywhere until `call_api` is set to a function from a list of texts to their vectors.
     """
 
     config_class = SpanEncoderConfig
@@ -44,7 +47,9 @@ class SpanEncoder(LibraryModel):
         self.tokenizer: Any = None
         self.backbone_dtype: torch.dtype | str = "auto"
         self.backbone_device: torch.device | str | None = None
+        self.call_api: Callable[[list[str]], Any] | None = None
         self.text_model = backbone_class(config.text_config).from_config(config.text_config) if config.stored else None
+        use_frozen_linears(self)
         self.head = build_head(config.head)
         self.projection = Projection(config.embedding_size, config.latent_size) if config.latent_size else None
         self.register_buffer("probe", torch.zeros(config.embedding_size))
@@ -82,23 +87,46 @@ class SpanEncoder(LibraryModel):
         where = {"revision": revision, "subfolder": recipe.subfolder, "trust_remote_code": False}
         text_config = AutoConfig.from_pretrained(source, **where)
         backbone = backbone_class(text_config).from_pretrained(source, dtype=dtype, **where)
-        tokenizer = AutoTokenizer.from_pretrained(source, **where)
         stored = backbone.num_parameters() <= MAX_STORED_PARAMETERS if stored is None else stored
-        pooling = pooling or recipe.pooling or ("lasttoken" if is_causal(backbone) else "mean")
-        dense_sizes = [step["out_features"] for step in recipe.head if step != "normalize"]
+        recipe.pooling = pooling or recipe.pooling
+        return cls.around(
+            backbone,
+            AutoTokenizer.from_pretrained(source, **where),
+            recipe,
+            stored=stored,
+            device=device,
+            source=None if local and stored else str(Path(source, recipe.subfolder)) if local else source,
+            revision=None if local else Path(cached_file(source, "config.json", revision=revision)).parent.name,
+        )
+
+    @classmethod
+    def around(
+        cls,
+        backbone: Any,
+        tokenizer: Any,
+        recipe: Recipe,
+        *,
+        stored: bool = True,
+        device: torch.device | str | None = None,
+        **origin: str | None,
+    ) -> Self:
+        """Wrap a loaded model. `origin` holds the config's `source`, `revision` and `name`."""
+        pooling = recipe.pooling or ("lasttoken" if is_causal(backbone) else "mean")
+        sizes = [backbone.config.hidden_size * len(pooling.split("+"))]
+        sizes += [step["out_features"] for step in recipe.head if step != "normalize"]
         settings = {"pooling": pooling, "head": recipe.head, "prefix": recipe.prefix, "lowercase": recipe.lowercase}
+        settings |= {} if recipe.layer is None else {"layer": recipe.layer}
         # A pooler that the checkpoint lacks is random, and is never used.
         weights = [weight for name, weight in backbone.state_dict().items() if not name.startswith("pooler.")]
         config = SpanEncoderConfig(
-            text_config=text_config,
-            source=None if local and stored else str(Path(source, recipe.subfolder)) if local else source,
-            revision=None if local else Path(cached_file(source, "config.json", revision=revision)).parent.name,
+            text_config=copy.deepcopy(backbone.config),
             stored=False,
             window=recipe.window or position_limit(backbone, tokenizer),
-            embedding_size=dense_sizes[-1] if dense_sizes else text_config.hidden_size * len(pooling.split("+")),
+            embedding_size=sizes[-1],
             backbone_fingerprint=fingerprint(
                 [settings, tokenizer.get_vocab()], [*weights, *recipe.head_weights.values()]
             ),
+            **origin,
             **settings,
         )
         encoder = cls(config)
@@ -112,6 +140,8 @@ class SpanEncoder(LibraryModel):
         else:
             encoder.__dict__["_referenced_backbone"] = backbone
         encoder.probe.copy_(encoder.pooled(encoder.windows.ids([PROBE_TEXT]))[0])
+        if stored:
+            use_frozen_linears(backbone)
         return encoder.requires_grad_(False).eval()
 
     def train(self, mode: bool = True) -> Self:
@@ -134,6 +164,8 @@ class SpanEncoder(LibraryModel):
     def backbone(self) -> Any:
         if self.text_model is not None:
             return self.text_model
+        if self.config.api:
+            raise ValueError(f"{self.config.api} runs behind an API, which gives embeddings and no token states.")
         # Kept in __dict__, the backbone is no submodule: state dicts, `to` and wrappers such as FSDP pass it by.
         if "_referenced_backbone" not in self.__dict__:
             self._load_referenced_backbone()
@@ -152,19 +184,34 @@ class SpanEncoder(LibraryModel):
                 "Restore it, or point `source` in the model's config.json at a copy."
             )
 
-    def _encode(self, windows: list[list[int]]) -> Iterator[tuple[list[int], torch.Tensor, torch.Tensor]]:
+    def _encode(
+        self, windows: list[list[int]], layer: int | None = None
+    ) -> Iterator[tuple[list[int], torch.Tensor, torch.Tensor]]:
         backbone = self.backbone
         budget = CPU_BATCH_TOKENS if backbone.device.type == "cpu" else ACCELERATOR_BATCH_TOKENS
         options = {"use_cache": False} if getattr(backbone.config, "use_cache", False) else {}
+        options |= {} if layer is None else {"output_hidden_states": True}
         for batch in batches_by_length([len(window) for window in windows], budget):
             ids, mask = pad_ids([windows[i] for i in batch], self.windows.pad_id, backbone.device)
-            yield batch, backbone(input_ids=ids, attention_mask=mask.long(), **options).last_hidden_state, mask
+            output = backbone(input_ids=ids, attention_mask=mask.long(), **options)
+            yield batch, output.last_hidden_state if layer is None else output.hidden_states[layer], mask
+
+    def _requested(self, rows: Sequence[Sequence[int]]) -> torch.Tensor:
+        if self.call_api is None:
+            raise ValueError(
+                f"This model's embeddings come from the API of {self.config.api}. Pass `invert` an `embedder`, or set "
+                "`model.encoder.call_api`: either is a function from a list of texts to their vectors."
+            )
+        texts = [self.tokenizer.decode(row, skip_special_tokens=True) for row in rows]
+        return torch.as_tensor(self.call_api(texts)).float().to(self.device)
 
     @torch.no_grad()
     def pooled(self, rows: Sequence[Sequence[int]]) -> torch.Tensor:
         """Embeddings before the projection, from unframed ids that fit one window."""
+        if self.config.api and rows:
+            return self._requested(rows)
         embeddings = torch.empty(len(rows), self.config.embedding_size, device=self.device, dtype=torch.float32)
-        for batch, states, mask in self._encode([self.windows.frame(row) for row in rows]):
+        for batch, states, mask in self._encode([self.windows.frame(row) for row in rows], self.config.layer):
             embeddings[batch] = self.head(pool(states, mask, self.config.pooling).to(self.device))
         return embeddings
 

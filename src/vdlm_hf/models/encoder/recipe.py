@@ -30,6 +30,7 @@ class Recipe:
     prefix: str = ""
     lowercase: bool = False
     window: int | None = None
+    layer: int | None = None
 
 
 def read_recipe(source: str, revision: str | None) -> Recipe:

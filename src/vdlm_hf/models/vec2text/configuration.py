@@ -24,6 +24,8 @@ class Vec2TextConfig(VersionedConfig):
         tie_lm_head: Whether the T5 output layers are their token tables. False for T5 1.1 and Flan-T5.
         corrector_is_trained: While it is not, `invert` runs the hypothesizer alone.
         max_text_tokens: The most tokens that a hypothesis may have, its end token included.
+        max_seq_length: A converted corrector's setting of that name, at which `vdlm_hf.vec2text` cuts hypotheses.
+        ignore_hypothesis_embedding: Show the corrector the target in place of the hypothesis's embedding.
     """
 
     model_type = "vec2text_corrector"
@@ -43,6 +45,8 @@ class Vec2TextConfig(VersionedConfig):
     tie_lm_head: bool = True
     corrector_is_trained: bool = True
     max_text_tokens: int = 32
+    max_seq_length: int | None = None
+    ignore_hypothesis_embedding: bool = False
 
     def __post_init__(self, **kwargs: Any) -> None:
         super().__post_init__(**kwargs)

@@ -102,6 +102,15 @@ class Vec2TextCorrector(ModelWithEncoder, Vec2TextGenerationMixin):
         model.tokenizer = tokenizer
         return model.eval()
 
+    @property
+    def embedder(self) -> Any:
+        """The encoder's text model, under the name that code written for vec2text uses."""
+        return self.encoder.backbone
+
+    @property
+    def embedder_tokenizer(self) -> Any:
+        return self.encoder.tokenizer
+
     def tokenizer_owners(self) -> dict[str, Any]:
         return {"": self.encoder, RENDERER_TOKENIZER_FOLDER: self}
 

@@ -70,15 +70,23 @@ class Corrector(RendererNetwork):
         self.post_init()
 
     def forward(
-        self, targets: torch.Tensor, hypothesis_latents: torch.Tensor, hypothesis_ids: torch.Tensor
+        self,
+        targets: torch.Tensor,
+        hypothesis_latents: torch.Tensor,
+        hypothesis_ids: torch.Tensor,
+        projected_targets: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """`hypothesis_ids` are as generated: tokens, the end token, then padding."""
+        """`hypothesis_ids` are as generated: tokens, the end token, then padding.
+
+        `projected_targets` are `self.target(targets)`, which a search computes once for all its steps.
+        """
+        hypothesis_latents = targets if self.config.ignore_hypothesis_embedding else hypothesis_latents
         config, rows = self.t5.config, len(targets)
         # The decoder's start token is masked, but takes a position.
         ids = nn.functional.pad(hypothesis_ids, (1, 0), value=config.pad_token_id)
         gap = self.t5.shared(ids.new_full((rows, 1), config.eos_token_id))
         parts = (
-            self.target(targets),
+            self.target(targets) if projected_targets is None else projected_targets,
             self.hypothesis(hypothesis_latents),
             self.difference(targets - hypothesis_latents),
         )

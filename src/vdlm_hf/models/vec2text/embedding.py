@@ -1,0 +1,56 @@
+"""Embed the texts that a renderer writes, each once."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .checks import checked_vectors
+
+EmbeddingFunction = Callable[[list[str]], Any]
+# The encoder's embeddings are forgotten past this count, so that memory stays flat.
+MAX_REMEMBERED = 16384
+
+
+class HypothesisEmbedder:
+    """
+    Args:
+        encoder: The renderer's encoder.
+        function: Stands in for the encoder, on lists of at most `batch_size` texts.
+        max_tokens: How much of a text the encoder reads, special tokens included. Default: its window.
+    """
+
+    def __init__(
+        self,
+        encoder: Any,
+        function: EmbeddingFunction | None = None,
+        *,
+        batch_size: int = 256,
+        max_tokens: int | None = None,
+    ) -> None:
+        self.encoder, self.function, self.batch_size, self.max_tokens = encoder, function, batch_size, max_tokens
+        self.known: dict[str, torch.Tensor] = {}
+
+    def __call__(self, texts: Sequence[str]) -> torch.Tensor:
+        # A function or an API may charge for each text, so nothing that they return is forgotten.
+        if len(self.known) > MAX_REMEMBERED and not (self.function or self.encoder.config.api):
+            self.known.clear()
+        if new := [text for text in dict.fromkeys(texts) if text not in self.known]:
+            vectors = self._encoded(new) if self.function is None else self._requested(self.function, new)
+            self.known.update(zip(new, vectors, strict=True))
+        return torch.stack([self.known[text] for text in texts])
+
+    def _encoded(self, texts: list[str]) -> torch.Tensor:
+        windows = self.encoder.windows
+        # A runaway hypothesis may overflow the window. It is judged by its start, and returned whole.
+        limit = windows.capacity + (self.max_tokens - self.encoder.config.window if self.max_tokens else 0)
+        return self.encoder.project(self.encoder.pooled([row[:limit] for row in windows.ids(texts)]))
+
+    def _requested(self, function: EmbeddingFunction, texts: list[str]) -> torch.Tensor:
+        parts = []
+        for start in range(0, len(texts), self.batch_size):
+            batch = texts[start : start + self.batch_size]
+            parts.append(checked_vectors(function(list(batch)), self.encoder, "embedder output").clone())
+            if len(parts[-1]) != len(batch):
+                raise ValueError(f"The embedder gave {len(parts[-1])} vectors for {len(batch)} texts. Give one each.")
+        return torch.cat(parts)

@@ -1,0 +1,188 @@
+"""A T5's forward pass for inference, with no bookkeeping between its matrix products."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch.nn import functional as F
+
+from ..attention import additive_mask, attend
+from ..batching import batches_by_length
+from ..encoder.packing import gains_from_packing, packed_product
+
+Function = Callable[[torch.Tensor], torch.Tensor]
+
+# A distance that stays negative, and so hides its slot, however far decoding goes.
+HIDDEN = -(1 << 30)
+CACHE_BLOCK = 8
+# Values in one hidden state. A CPU is fastest while they stay in its cache; an accelerator needs more to be busy.
+CPU_BATCH_VALUES, ACCELERATOR_BATCH_VALUES = 1 << 19, 1 << 25
+LOGITS_PER_BATCH_VALUE = 16
+
+
+def _product(dtype: torch.dtype | None, *layers: Any) -> Function:
+    """The layers' outputs side by side."""
+    if dtype is not None and gains_from_packing(layers, dtype):
+        return packed_product(layers, dtype)
+    own = layers[0].weight.dtype
+    if len(layers) == 1:
+        return lambda states: layers[0](states.to(own))
+    return lambda states: torch.cat([layer(states.to(own)) for layer in layers], -1)
+
+
+def _norm(layer: Any) -> Function:
+    weight = layer.weight.float()
+    return lambda states: F.rms_norm(states, weight.shape, weight, layer.variance_epsilon)
+
+
+class Block:
+    """One encoder or decoder block's parts."""
+
+    def __init__(self, block: Any, dtype: torch.dtype | None) -> None:
+        first, *middle, last = block.layer
+        own, dense = first.SelfAttention, last.DenseReluDense
+        self.position_bias = own.compute_bias if own.has_relative_attention_bias else None
+        self.own_norm, self.dense_norm = _norm(first.layer_norm), _norm(last.layer_norm)
+        self.own_in, self.own_out = _product(dtype, own.q, own.k, own.v), _product(dtype, own.o)
+        for layer in middle:
+            cross, self.cross_norm = layer.EncDecAttention, _norm(layer.layer_norm)
+            self.cross_in, self.cross_out = _product(dtype, cross.q), _product(dtype, cross.o)
+            self.memory_in = _product(dtype, cross.k, cross.v)
+        self.gated = hasattr(dense, "wi_0")
+        self.dense_in = _product(dtype, dense.wi_0, dense.wi_1) if self.gated else _product(dtype, dense.wi)
+        self.dense_out = _product(dtype, dense.wo)
+        self.activation = torch.relu_ if isinstance(dense.act, torch.nn.ReLU) else dense.act
+
+    def feed_forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        inner = self.dense_in(self.dense_norm(hidden))
+        if not self.gated:
+            return self.dense_out(self.activation(inner))
+        gate, linear = inner.chunk(2, -1)
+        return self.dense_out(self.activation(gate) * linear)
+
+
+@dataclass
+class DecoderState:
+    """Each layer's keys and values as [rows, 2, heads, slots, head size]: the encoder's, and the decoder's own."""
+
+    memory: list[torch.Tensor]
+    memory_bias: torch.Tensor
+    cache: list[torch.Tensor]
+    used: int = 0
+
+    def keep(self, rows: torch.Tensor) -> None:
+        self.memory_bias = self.memory_bias[rows]
+        for layers in (self.memory, self.cache):
+            for index, layer in enumerate(layers):
+                layers[index] = layer.index_select(0, rows)
+
+    def reserve(self, count: int) -> None:
+        if self.used + count > self.cache[0].shape[3]:
+            slots = self.used + count + (max(CACHE_BLOCK, self.used // 2) if self.used else 0)
+            for index, old in enumerate(self.cache):
+                self.cache[index] = old.new_empty(*old.shape[:3], slots, old.shape[4])
+                self.cache[index][..., : self.used, :] = old[..., : self.used, :]
+
+    @classmethod
+    def joined(cls, states: Sequence[Self]) -> Self:
+        """One state with all the rows. It empties `states` as it goes, so that memory is never held twice."""
+        if len(states) == 1:
+            return states[0]
+        layers = range(len(states[0].memory))
+        return cls(
+            memory=[_stacked([state.memory.pop(0) for state in states], 0.0) for _ in layers],
+            memory_bias=_stacked([state.memory_bias[..., None] for state in states], -torch.inf)[..., 0],
+            cache=[_stacked([s.cache.pop(0)[..., : s.used, :] for s in states], 0.0) for _ in layers],
+            used=max(state.used for state in states),
+        )
+
+
+def _stacked(parts: list[torch.Tensor], fill: float) -> torch.Tensor:
+    """The parts' rows, with their slots padded to the longest."""
+    counts, slots = [len(part) for part in parts], max(part.shape[3] for part in parts)
+    whole = parts[0].new_empty(sum(counts), *parts[0].shape[1:3], slots, parts[0].shape[4])
+    for rows, part in zip(whole.split(counts), parts, strict=True):
+        rows[..., : part.shape[3], :], rows[..., part.shape[3] :, :] = part, fill
+    return whole
+
+
+class LeanT5:
+    """Runs a T5's own weights, for at most `max_tokens` tokens.
+
+    With a `dtype`, large products use packed copies of the weights in that precision, which pays unless the weights
+    are about to change. The residual stream is always fp32.
+    """
+
+    def __init__(self, t5: Any, max_tokens: int, dtype: torch.dtype | None = None) -> None:
+        config = t5.config
+        self.max_tokens, self.heads, self.packed = max_tokens, (config.num_heads, config.d_kv), dtype is not None
+        self.start_id, self.end_id = config.decoder_start_token_id, config.eos_token_id
+        self.encoder, self.decoder = ([Block(b, dtype) for b in stack.block] for stack in (t5.encoder, t5.decoder))
+        self.encoder_norm, self.decoder_norm = _norm(t5.encoder.final_layer_norm), _norm(t5.decoder.final_layer_norm)
+        self.embed, self.lm_head = t5.decoder.embed_tokens, _product(dtype, t5.lm_head)
+        # The first T5 models scale their last hidden state. T5 1.1 and its descendants do not.
+        self.output_scale = config.d_model**-0.5 if getattr(config, "scale_decoder_outputs", False) else 1.0
+        # [heads, distance], with a last column for the slots that are hidden.
+        self.distance_biases = [
+            block.position_bias and F.pad(block.position_bias(max_tokens, 1)[0, :, :, 0], (0, 1), value=-torch.inf)
+            for block in self.decoder
+        ]
+        values = CPU_BATCH_VALUES if t5.shared.weight.is_cpu else ACCELERATOR_BATCH_VALUES
+        self.batch_tokens = values // config.d_model
+        self.logit_rows = max(1, LOGITS_PER_BATCH_VALUE * values // config.vocab_size)
+
+    def _split(self, states: torch.Tensor) -> torch.Tensor:
+        """[rows, length, parts × heads × size] as [rows, parts, heads, length, size]."""
+        # A CPU's bf16 instructions gain nothing on products as small as attention's.
+        states = states.float() if self.packed else states
+        return states.view(*states.shape[:2], -1, *self.heads).permute(0, 2, 3, 1, 4)
+
+    @staticmethod
+    def _attend(query: torch.Tensor, keys_and_values: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+        keys, values = keys_and_values.unbind(1)
+        return attend(query, keys, values, bias, 1.0).transpose(1, 2).flatten(2)
+
+    def encode(self, inputs: torch.Tensor, mask: torch.Tensor) -> Iterator[tuple[list[int], DecoderState]]:
+        """Rows of similar length, a few at a time, with the state from which to decode them."""
+        lengths = (mask * torch.arange(1, mask.shape[1] + 1, device=mask.device)).amax(1).tolist()
+        for rows in batches_by_length(lengths, self.batch_tokens):
+            width = lengths[rows[-1]]
+            hidden, padding = inputs[rows, :width].float(), additive_mask(mask[rows, :width])
+            for block in self.encoder:
+                if block.position_bias:
+                    bias = block.position_bias(width, width).contiguous() + padding
+                parts = self._split(block.own_in(block.own_norm(hidden)))
+                hidden += block.own_out(self._attend(parts[:, 0], parts[:, 1:], bias))
+                hidden += block.feed_forward(hidden)
+            hidden = self.encoder_norm(hidden)
+            memory = [self._split(block.memory_in(hidden)).contiguous() for block in self.decoder]
+            yield rows, DecoderState(memory, padding, [layer[..., :0, :].clone() for layer in memory])
+
+    def decode(self, state: DecoderState, ids: torch.Tensor, distances: torch.Tensor) -> torch.Tensor:
+        """Last hidden states of [rows, count] `ids`, whose keys and values fill the state's next `count` slots.
+
+        `distances` are [rows, count, slots], the new slots included: how many tokens back each slot lies for each
+        id, or a negative number if it is not among that id's predecessors. So a rejected draft and the other beams
+        can stay in the cache, which is never reordered.
+        """
+        state.reserve(ids.shape[1])
+        start, state.used = state.used, state.used + ids.shape[1]
+        distances = distances.clamp(-1, self.max_tokens - 1)
+        hidden = self.embed(ids).float()
+        for block, table, cache, memory in zip(
+            self.decoder, self.distance_biases, state.cache, state.memory, strict=True
+        ):
+            if table is not None:
+                bias = table[:, distances].transpose(0, 1).contiguous()
+            parts = self._split(block.own_in(block.own_norm(hidden)))
+            cache[..., start : state.used, :] = parts[:, 1:]
+            hidden += block.own_out(self._attend(parts[:, 0], cache[..., : state.used, :], bias))
+            query = self._split(block.cross_in(block.cross_norm(hidden)))[:, 0]
+            hidden += block.cross_out(self._attend(query, memory, state.memory_bias))
+            hidden += block.feed_forward(hidden)
+        return self.decoder_norm(hidden) * self.output_scale
+
+    def logits(self, hidden: torch.Tensor) -> Iterator[torch.Tensor]:
+        """[tokens, vocabulary] in order, few enough at a time that they never dominate memory."""
+        return (self.lm_head(part) for part in hidden.flatten(0, 1).split(self.logit_rows))

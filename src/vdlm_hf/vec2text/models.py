@@ -1,0 +1,5 @@
+"""The two halves of a pair, whose `from_pretrained` results `load_corrector` accepts."""
+
+from ..models.vec2text.checkpoints import CorrectorEncoderModel, InversionModel
+
+__all__ = ["CorrectorEncoderModel", "InversionModel"]
