@@ -9,6 +9,7 @@ COMMANDS = {
     "generate": "generate text from one prompt or a file of prompts",
     "invert": "turn embeddings back into text",
     "convert": "convert a vec2text or MDLM checkpoint",
+    "push": "upload a model or adapter to the Hub, with its card",
 }
 
 

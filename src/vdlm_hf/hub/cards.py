@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import EvalResult, ModelCardData
+from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from .privacy import hub_id, public_settings
@@ -85,6 +85,19 @@ def addressed_to(card: str, repo_id: str) -> str:
     text = re.sub(r"^- name: .*$", f"- name: {json.dumps(name)}", text, count=1, flags=re.MULTILINE)
     text = re.sub(r"^# .*$", lambda _: f"# {_as_text(name)}", text, count=1, flags=re.MULTILINE)
     return stamped(re.sub(r"^checkpoint = .*$", f'checkpoint = "{repo_id}"', text, count=1, flags=re.MULTILINE))
+
+
+def with_metadata(card: str, *, tags: str | list[str] | None = None, **fields: Any) -> str:
+    """The card with further tags, and with other fields set. A generated card stays one."""
+    fields = {name: value for name, value in fields.items() if value is not None}
+    if not tags and not fields:
+        return card
+    text = unstamped(card)
+    parsed = ModelCard(text or card)
+    added = [tags] if isinstance(tags, str) else tags or []
+    for name, value in (fields | {"tags": list(dict.fromkeys([*(parsed.data.get("tags") or ()), *added]))}).items():
+        parsed.data[name] = value
+    return str(parsed) if text is None else stamped(str(parsed))
 
 
 def render_card(model: Any, name: str, run: Run) -> str:

@@ -1,5 +1,6 @@
 """Saving and loading for the models that carry an encoder and tokenizers."""
 
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,7 @@ class ModelWithEncoder(LibraryModel):
             )
         return (model, report) if wants_report else model
 
-    def save_pretrained(self, save_directory: str | Path, is_main_process: bool = True, **kwargs: Any) -> None:
+    def save_pretrained(self, save_directory: str | PathLike, is_main_process: bool = True, **kwargs: Any) -> None:
         if is_main_process:
             for folder, owner in self.tokenizer_owners().items():
                 if owner.tokenizer is not None:

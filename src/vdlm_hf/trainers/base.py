@@ -1,13 +1,15 @@
-"""Logging, resuming and cards, the same for every trainer."""
+"""Logging and resuming, the same for every trainer."""
 
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer, TrainerState
+from transformers import TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import sort_checkpoints
+
+from ..hub.training import SharingTrainer
 
 
 def last_finished_checkpoint(output_dir: str | Path) -> str | None:
@@ -21,7 +23,7 @@ def last_finished_checkpoint(output_dir: str | Path) -> str | None:
     return None
 
 
-class StageTrainer(Trainer):
+class StageTrainer(SharingTrainer):
     """A `Trainer` whose `compute_loss` returns a mean over its batch and may `record` further figures."""
 
     loss_is_scaled_for_ga = False

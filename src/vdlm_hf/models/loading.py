@@ -1,0 +1,26 @@
+"""Loads a model that the user named, without running any code that came with it."""
+
+from typing import Any
+
+from transformers import AutoConfig, AutoModel
+from transformers.utils import find_adapter_config_file, is_peft_available
+
+from .base import VersionedConfig
+
+
+def load_model(name: str, revision: str | None = None) -> Any:
+    """One of the three models, or a PEFT adapter on one, from a folder or Hub id."""
+    options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
+    if find_adapter_config_file(name, revision=revision) is None:
+        # Checked first, since a foreign model's weights may take long to download.
+        _require_ours(AutoConfig.from_pretrained(name, **options), name)
+    elif not is_peft_available():
+        raise ValueError(f'{name} is a PEFT adapter. In the clone of vdlm_hf, run: pip install ".[peft]"')
+    model = AutoModel.from_pretrained(name, **options)
+    _require_ours(model.config, name)
+    return model
+
+
+def _require_ours(config: Any, name: str) -> None:
+    if not isinstance(config, VersionedConfig):
+        raise ValueError(f"{name} is a {config.model_type} model, not one of vdlm_hf's. See `vdlm convert --help`.")

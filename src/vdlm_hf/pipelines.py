@@ -1,0 +1,164 @@
+"""`transformers.pipeline` tasks for generation, infilling and inversion. Importing this registers them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import count, islice
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModel, Pipeline
+from transformers.pipelines import PIPELINE_REGISTRY
+
+from .hub import push_model
+from .models.ssm_mdlm import SSMMDLM
+from .models.vdlm import VDLMForLatentDiffusion
+from .models.vec2text import Vec2TextCorrector
+
+DEFAULT_BATCH_SIZE = 32
+
+
+class BatchPipeline(Pipeline):
+    """Hands the model whole batches of raw inputs. The models tokenize and pad for themselves."""
+
+    _load_tokenizer = _load_processor = _load_feature_extractor = False
+    _load_image_processor = _load_video_processor = False
+
+    model: Any
+    model_classes: tuple[type, ...]
+    default_column: str
+
+    def __init__(self, model: Any, **kwargs: Any) -> None:
+        super().__init__(model, **kwargs)
+        # A PEFT wrapper holds its adapters inside the model that it wraps.
+        self.network = model.get_base_model() if hasattr(model, "get_base_model") else model
+        if not isinstance(self.network, self.model_classes):
+            names = " or ".join(model_class.__name__ for model_class in self.model_classes)
+            raise ValueError(f"{type(self).__name__} needs a {names}, but got a {type(self.network).__name__}.")
+
+    def _sanitize_parameters(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+        return {"column": options.pop("column")} if "column" in options else {}, options, {}
+
+    def __call__(self, inputs: Any, *, batch_size: int | None = None, **options: Any) -> Any:
+        """One result for one input, a list for a list or an array, and an iterator for a data set or a generator.
+
+        `column` names the column to read from rows. Other options go to the model's `generate`.
+        """
+        size = next(size for size in (batch_size, self._batch_size, DEFAULT_BATCH_SIZE) if size is not None)
+        if size < 1:
+            raise ValueError(f"`batch_size` must be at least 1, but is {size}.")
+        reading, generating, _ = self._sanitize_parameters(**options)
+        is_single = self.is_single(inputs)
+        results = self._results(
+            iter([inputs] if is_single else inputs),
+            size,
+            self._preprocess_params | reading,
+            self._forward_params | generating,
+        )
+        if is_single:
+            return next(results)
+        return list(results) if isinstance(inputs, list | tuple | np.ndarray | torch.Tensor) else results
+
+    def is_single(self, inputs: Any) -> bool:
+        is_collection = isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")
+        return isinstance(inputs, str | Mapping) or not is_collection
+
+    def _results(self, rows: Iterator[Any], size: int, reading: dict, generating: dict) -> Iterator[Any]:
+        for number in count():
+            if not (batch := [self.preprocess(row, **reading) for row in islice(rows, size)]):
+                return
+            yield from self.postprocess(self.forward(batch, batch_number=number, **generating))
+
+    def preprocess(self, row: Any, column: str | None = None) -> Any:
+        return _cell(row, column or self.default_column) if isinstance(row, Mapping) else row
+
+    def postprocess(self, results: list[Any]) -> list[Any]:
+        return results
+
+    def save_pretrained(self, save_directory: str | PathLike, **kwargs: Any) -> None:
+        # The stock method would copy this file into the checkpoint, which then needs `trust_remote_code`.
+        self.model.save_pretrained(save_directory, **kwargs)
+
+    def push_to_hub(self, repo_id: str, **options: Any) -> Any:
+        return push_model(self.model, repo_id, **options)
+
+
+class DiffusionGenerationPipeline(BatchPipeline):
+    """From a prompt to a list of samples, each with `generated_text`, and from a planner also `steps`."""
+
+    model_classes = (VDLMForLatentDiffusion, SSMMDLM)
+    default_column = "prompt"
+
+    def _forward(self, prompts: list[Any], batch_number: int, **options: Any) -> list[list[dict[str, Any]]]:
+        if isinstance(self.network, VDLMForLatentDiffusion):
+            output = self.network.generate(prompts, render=True, **options)
+            return [[{"generated_text": t, "steps": s}] for t, s in zip(output.texts, output.steps, strict=True)]
+        seed = options.get("seed", options.get("generation_config", self.network.generation_config).seed)
+        # With one seed for every batch, a repeated prompt would repeat its sample.
+        texts = self.network.generate(
+            prompts, **options | {"seed": None if seed is None else seed + batch_number}
+        ).texts
+        each = len(texts) // len(prompts)
+        return [[{"generated_text": text} for text in texts[i : i + each]] for i in range(0, len(texts), each)]
+
+
+class InfillingPipeline(DiffusionGenerationPipeline):
+    """Fills blanks: mask tokens in a text for `SSMMDLM`; each `None` among a row's `steps` for a planner."""
+
+    def preprocess(self, row: Any, column: str | None = None) -> Any:
+        if isinstance(self.network, VDLMForLatentDiffusion):
+            if not isinstance(row, Mapping):
+                raise ValueError('A planner fills spans. Pass {"prompt": ..., "steps": ["A fixed span.", None]}.')
+            return _cell(row, column or "prompt"), _cell(row, "steps")
+        text, tokenizer = super().preprocess(row, column or "text"), self.network.tokenizer
+        if tokenizer is not None and tokenizer.mask_token not in str(text):
+            raise ValueError(f"{str(text)[:60]!r} has no blank to fill. Put {tokenizer.mask_token} at each one.")
+        return text
+
+    def _forward(self, prompts: list[Any], batch_number: int, **options: Any) -> list[list[dict[str, Any]]]:
+        if isinstance(self.network, VDLMForLatentDiffusion):
+            prompts, options["fixed_spans"] = map(list, zip(*prompts, strict=True))
+        return super()._forward(prompts, batch_number, **options)
+
+
+class InversionPipeline(BatchPipeline):
+    """From an embedding to its `text`, with the `cosine` between that text's embedding and the target."""
+
+    model_classes = (Vec2TextCorrector, VDLMForLatentDiffusion)
+    default_column = "embedding"
+
+    def __init__(self, model: Any, **kwargs: Any) -> None:
+        super().__init__(model, **kwargs)
+        self.renderer = getattr(self.network, "renderer", self.network)
+        if self.renderer is None:
+            raise ValueError("This planner has no renderer. Train or attach one.")
+
+    def is_single(self, inputs: Any) -> bool:
+        if isinstance(inputs, list | tuple):
+            return bool(inputs) and isinstance(inputs[0], int | float | np.number)
+        return inputs.ndim == 1 if isinstance(inputs, np.ndarray | torch.Tensor) else super().is_single(inputs)
+
+    def preprocess(self, row: Any, column: str | None = None) -> torch.Tensor:
+        embedding, size = super().preprocess(row, column), self.renderer.encoder.config.output_size
+        if isinstance(embedding, str) or np.shape(embedding) != (size,):
+            raise ValueError(f"Each input must be an embedding of {size} numbers, as the model's `embed` makes.")
+        return torch.as_tensor(embedding, dtype=torch.float32)
+
+    def _forward(self, embeddings: list[torch.Tensor], batch_number: int, **options: Any) -> list[dict[str, Any]]:
+        output = self.renderer.invert(torch.stack(embeddings), **options)
+        return [{"text": t, "cosine": c} for t, c in zip(output.texts, output.cosines.tolist(), strict=True)]
+
+
+def _cell(row: Mapping[str, Any], column: str) -> Any:
+    if column not in row:
+        raise ValueError(f"A row has no `{column}`, only {', '.join(map(str, row))}. Rename it, or pass `column`.")
+    return row[column]
+
+
+TASKS = {
+    "diffusion-generation": DiffusionGenerationPipeline,
+    "text-infilling": InfillingPipeline,
+    "embedding-inversion": InversionPipeline,
+}
+for task, pipeline_class in TASKS.items():
+    PIPELINE_REGISTRY.register_pipeline(task, pipeline_class=pipeline_class, pt_model=AutoModel)
