@@ -8,5 +8,5 @@ from vdlm_hf.cli.scripts import ScriptOptions, parse_script_options, train_and_s
 
 if __name__ == "__main__":
     script, args = parse_script_options(ScriptOptions, RendererTrainingArguments)
-    train_rows, eval_rows = script.load()
-    train_and_save(RendererTrainer(script.model_name_or_path, args, train_rows, eval_rows))
+    trainer = RendererTrainer(script.model_name_or_path, args, *script.datasets(), peft_config=script.peft_config())
+    train_and_save(trainer, script)

@@ -12,5 +12,5 @@ from vdlm_hf.trainers.ssm_starting import SSMModelOptions
 if __name__ == "__main__":
     script, options, args = parse_script_options(ScriptOptions, SSMModelOptions, SSMMDLMTrainingArguments)
     set_seed(args.seed)
-    model = options.load(script.model_name_or_path)
-    train_and_save(SSMMDLMTrainer(model, args, *script.load(), peft_config=options.peft_config()))
+    model = options.load(script.model_name_or_path, for_adapter=script.use_peft)
+    train_and_save(SSMMDLMTrainer(model, args, *script.datasets(), peft_config=script.peft_config()), script)

@@ -17,7 +17,9 @@ class TraceRLScriptOptions(ScriptOptions):
 
 if __name__ == "__main__":
     script, args = parse_script_options(TraceRLScriptOptions, LatentTraceRLTrainingArguments)
-    train_rows, eval_rows = script.load()
+    train_rows, eval_rows = script.datasets()
     solutions = script.read(script.sft_dataset_name, "train") if script.sft_dataset_name else None
-    trainer = LatentTraceRLTrainer(script.model_name_or_path, "answer", args, train_rows, eval_rows, solutions)
-    train_and_save(trainer)
+    trainer = LatentTraceRLTrainer(
+        script.model_name_or_path, "answer", args, train_rows, eval_rows, solutions, script.peft_config()
+    )
+    train_and_save(trainer, script)

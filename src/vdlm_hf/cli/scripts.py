@@ -6,14 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from ..data.sources import DataOptions
+from ..trainers.adapters import AdapterOptions
 from ..trainers.base import last_finished_checkpoint
 from ..trainers.options import option
 from .parsing import parse_options
 
 
 @dataclass
-class ScriptOptions(DataOptions):
+class ScriptOptions(AdapterOptions, DataOptions):
     model_name_or_path: str | None = option(None, "A model to continue from, or a pretrained part to start from.")
+    dataset_streaming: bool = option(False, "Read the training rows as they are needed. Needs --max_steps.")
+
+    def datasets(self) -> tuple[Any, Any]:
+        return self.load(self.dataset_streaming)
 
 
 def parse_script_options(*classes: type) -> tuple[Any, ...]:
@@ -21,15 +26,17 @@ def parse_script_options(*classes: type) -> tuple[Any, ...]:
     options = parse_options(list(classes), sys.argv[1:])
     args = options[-1]
     folder = Path(args.output_dir)
+    checkpoint = last_finished_checkpoint(folder)
     if str(args.resume_from_checkpoint).lower() in ("true", "last"):
-        args.resume_from_checkpoint = True
-    holds_a_run = folder.is_dir() and ((folder / "config.json").exists() or last_finished_checkpoint(folder))
-    if holds_a_run and not args.resume_from_checkpoint:
+        # With no checkpoint yet, the run starts over. So one command serves a job that may be pre-empted.
+        args.resume_from_checkpoint = checkpoint
+    if (checkpoint or any(folder.glob("*config.json"))) and not args.resume_from_checkpoint:
         raise ValueError(f"{folder} already holds a run. Pass --resume_from_checkpoint last, or another --output_dir.")
     return options
 
 
-def train_and_save(trainer: Any) -> None:
+def train_and_save(trainer: Any, script: ScriptOptions) -> None:
+    trainer.dataset_name, trainer.eval_dataset_name = script.dataset_name, script.eval_dataset_name
     trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint)
     if trainer.eval_dataset is not None:
         metrics = trainer.evaluate()

@@ -86,4 +86,4 @@ class AnsweredPrompts(Visits):
 
     def collate(self, visits: list[int]) -> dict[str, Any]:
         rows = [self.rows[visit % len(self)] for visit in visits]
-        return {"visits": visits, "rows": rows, "prompts": self.encoded.collate(rows)}
+        return {"visits": visits, "data": self, "rows": rows, "prompts": self.encoded.collate(rows)}

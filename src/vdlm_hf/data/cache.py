@@ -44,32 +44,55 @@ class CachedRows:
         return torch.cat([self[index] for index in indices])
 
 
+class LiveEncoding:
+    """Stands in for the cache when rows are seen once: nothing is written, and prompts are encoded in `forward`."""
+
+    def __init__(self, encoder: SpanEncoder) -> None:
+        self.encoder = encoder
+
+    def spans(self, spans: Sequence[str]) -> CachedRows:
+        rows = CachedRows(len(spans))
+        rows.add(self.encoder(spans, project=False).cpu(), list(range(len(spans))), [1] * len(spans))
+        return rows
+
+    def prompts(self, ids: Ids) -> None:
+        return None
+
+
 class EncodingCache:
     """Shards named by a hash of their tokens, the encoder and the precision. Processes and runs can share a folder.
 
     Args:
         folder: Default: `assets/vdlm_hf` in the Hugging Face cache. It can be deleted whenever no run is using it.
         bf16: Encode in mixed precision.
+        max_prompt_bytes: The disk budget for one set of prompts.
     """
 
-    def __init__(self, encoder: SpanEncoder, folder: str | Path | None, bf16: bool, progress: bool = True) -> None:
+    def __init__(
+        self,
+        encoder: SpanEncoder,
+        folder: str | Path | None,
+        bf16: bool,
+        max_prompt_bytes: float,
+        progress: bool = True,
+    ) -> None:
         if encoder.config.backbone_fingerprint is None:
             raise ValueError("This encoder has random weights. Build it with SpanEncoder.from_backbone.")
         root = Path(folder) if folder else cached_assets_path("vdlm_hf")
         self.folder = root / f"{encoder.config.backbone_fingerprint}-{'bf16' if bf16 else 'fp32'}"
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.encoder, self.bf16, self.progress = encoder, bf16, progress
+        self.encoder, self.bf16, self.max_prompt_bytes, self.progress = encoder, bf16, max_prompt_bytes, progress
 
     def spans(self, spans: Sequence[str]) -> CachedRows:
         """One fp32 embedding for each span, from before the projection."""
         ids, width = self.encoder.span_ids(spans), self.encoder.config.embedding_size
         return self._rows("spans", ids, [1] * len(ids), width, torch.float32, self.encoder.pooled)
 
-    def prompts(self, ids: Ids, max_bytes: float) -> CachedRows | None:
-        """bf16 token states for each prompt. `None` if they exceed `max_bytes`, or would nearly fill the disk."""
+    def prompts(self, ids: Ids) -> CachedRows | None:
+        """bf16 token states for each prompt. `None` if they exceed the budget, or would nearly fill the disk."""
         lengths = [sum(map(len, self.encoder.windows.windows(row))) for row in ids]
         width = self.encoder.config.token_size
-        if 2 * width * sum(lengths) > min(max_bytes, shutil.disk_usage(self.folder).free / 2):
+        if 2 * width * sum(lengths) > min(self.max_prompt_bytes, shutil.disk_usage(self.folder).free / 2):
             return None
         return self._rows(
             "prompts", ids, lengths, width, torch.bfloat16, lambda rows: torch.cat(self.encoder.token_states(rows))
@@ -120,3 +143,6 @@ def _write_atomically(path: Path, tensor: torch.Tensor) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+Encoding = EncodingCache | LiveEncoding

@@ -1,10 +1,11 @@
 """Which column plays which role."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
+from functools import partial
 from typing import Any
 
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 
 ROLES = ("prompt", "completion", "text", "messages", "steps", "answer", "choices")
 
@@ -23,9 +24,9 @@ class ColumnNames:
     answer_column: str | None = _column("answer", "the final span's text, for rewards")
     choices_column: str | None = _column("choices", "the candidates of a multiple-choice question")
 
-    def apply(self, dataset: Dataset) -> Dataset:
-        """`dataset` with each role's column under the role's name. Letter case does not matter."""
-        present = dataset.column_names
+    def apply(self, dataset: Any) -> Any:
+        """A data set or stream with each role's column under the role's name. Letter case does not matter."""
+        present = column_names(dataset)
         sources = {}
         for flag in fields(ColumnNames):
             if (name := getattr(self, flag.name)) is not None:
@@ -38,8 +39,18 @@ class ColumnNames:
         sources |= {name: name for name in present if name not in (*sources, *sources.values())}
         if all(name == source for name, source in sources.items()):
             return dataset
+        if not isinstance(dataset, Dataset):
+            return IterableDataset.from_generator(partial(_renamed, dataset, sources))
         table = dataset.with_format("arrow")[:]
         return Dataset(table.select(list(sources.values())).rename_columns(list(sources)).replace_schema_metadata())
+
+
+def _renamed(rows: IterableDataset, sources: dict[str, str]) -> Iterator[dict[str, Any]]:
+    yield from ({name: row.get(source) for name, source in sources.items()} for row in rows)
+
+
+def column_names(dataset: Any) -> list[str]:
+    return list(dataset.column_names or next(iter(dataset), ()))
 
 
 def _find(name: str, present: Sequence[str]) -> str | None:
@@ -50,4 +61,4 @@ def _find(name: str, present: Sequence[str]) -> str | None:
 
 
 def describe_columns(dataset: Dataset) -> str:
-    return f"The columns present are: {', '.join(dataset.column_names)}."
+    return f"The columns present are: {', '.join(column_names(dataset))}."

@@ -8,7 +8,7 @@ import torch
 
 from ..models.batching import pad_ids, pad_states
 from ..models.vec2text.tokenization import encode_texts
-from .cache import EncodingCache
+from .cache import Encoding
 from .examples import Example, distinct_spans
 from .ordering import Visits
 
@@ -19,11 +19,11 @@ CPU = torch.device("cpu")
 class EncodedPrompts:
     """Each distinct prompt's token states, from the cache if they fit its budget."""
 
-    def __init__(self, prompts: Sequence[str], model: Any, cache: EncodingCache, max_bytes: float) -> None:
+    def __init__(self, prompts: Sequence[str], model: Any, cache: Encoding) -> None:
         places = {prompt: place for place, prompt in enumerate(dict.fromkeys(prompts))}
         self.places = [places[prompt] for prompt in prompts]
         self.ids = model.prompt_ids(list(places))
-        self.states = cache.prompts(self.ids, max_bytes)
+        self.states = cache.prompts(self.ids)
         self.lengths = [len(self.ids[place]) for place in self.places]
 
     def collate(self, rows: Sequence[int]) -> dict[str, Any]:
@@ -39,7 +39,7 @@ class EncodedPrompts:
 class EncodedPlans(Visits):
     """Prompts with the span embeddings and separators of their targets."""
 
-    def __init__(self, examples: Sequence[Example], model: Any, cache: EncodingCache, max_bytes: float) -> None:
+    def __init__(self, examples: Sequence[Example], model: Any, cache: Encoding) -> None:
         spans = {span: index for index, span in enumerate(distinct_spans(examples))}
         separators = {separator: index for index, separator in enumerate(model.config.separators)}
         self.span_ids = np.full((len(examples), model.config.num_slots), IGNORED)
@@ -50,7 +50,7 @@ class EncodedPlans(Visits):
             *before, ending = (separators.get(separator, IGNORED) for separator in example.target.separators)
             self.span_ids[row, :count] = [spans[span] for span in example.target.spans]
             self.separator_ids[row, :count, 0], self.separator_ids[row, count - 1, 1] = before, ending
-        self.prompts = EncodedPrompts([example.prompt or "" for example in examples], model, cache, max_bytes)
+        self.prompts = EncodedPrompts([example.prompt or "" for example in examples], model, cache)
         self.embeddings = cache.spans(list(spans))
         super().__init__(self.prompts.lengths)
 
@@ -69,7 +69,7 @@ class EncodedPlans(Visits):
 class EncodedSpans(Visits):
     """Spans with their embeddings and the renderer's token ids. `occurrences` index `spans`, one for each example."""
 
-    def __init__(self, spans: Sequence[str], occurrences: Sequence[int], tokenizer: Any, cache: EncodingCache) -> None:
+    def __init__(self, spans: Sequence[str], occurrences: Sequence[int], tokenizer: Any, cache: Encoding) -> None:
         self.occurrences, self.ids = occurrences, encode_texts(tokenizer, spans)
         self.embeddings = cache.spans(spans)
         super().__init__([len(self.ids[index]) for index in occurrences])

@@ -11,8 +11,9 @@ from transformers import PreTrainedTokenizerBase
 
 from ..models.batching import length_mask, pad_ids
 from ..models.ssm_mdlm.prompts import boundary_ids
-from .columns import describe_columns
+from .columns import ColumnNames, column_names, describe_columns
 from .examples import as_dataset, as_text, prompt_and_completion
+from .streaming import is_stream
 
 # Each group is packed on its own, and ends in one short block.
 DOCUMENTS_PER_GROUP = 10_000
@@ -31,8 +32,8 @@ def tokenize_rows(
     rows: Dataset | Sequence[dict[str, Any]], tokenizer: PreTrainedTokenizerBase | None, max_length: int
 ) -> Dataset:
     """Columns `input_ids` and `prompt_length`, which is 0 for packed text. Rows that have ids are left as they are."""
-    dataset = as_dataset(rows)
-    columns = set(dataset.column_names)
+    dataset = ColumnNames().apply(rows) if is_stream(rows) else as_dataset(rows)
+    columns = set(column_names(dataset))
     if "input_ids" in columns:
         return dataset
     if not (columns & {"text", "messages"} or {"prompt", "completion"} <= columns):
@@ -48,10 +49,9 @@ def tokenize_rows(
         with_indices=True,
         batched=True,
         batch_size=DOCUMENTS_PER_GROUP,
-        remove_columns=dataset.column_names,
-        desc="Tokenizing",
+        remove_columns=list(columns),
     )
-    if not len(tokenized):
+    if not is_stream(rows) and not len(tokenized):
         raise ValueError("The dataset holds no text. Give at least one row that is not blank.")
     return tokenized
 
@@ -104,7 +104,7 @@ def fill_completions(rows: Dataset, length: int, max_length: int) -> Dataset:
         missing = min(prompt_length + length, max_length) - len(ids) if prompt_length else 0
         return {"input_ids": ids + ids[-1:] * missing}
 
-    return rows.map(fill, input_columns=["input_ids", "prompt_length"], desc="Filling completions")
+    return rows.map(fill, input_columns=["input_ids", "prompt_length"])
 
 
 def collate_rows(rows: list[dict[str, Any]], padding_id: int) -> dict[str, torch.Tensor]:

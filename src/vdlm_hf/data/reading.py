@@ -2,61 +2,70 @@
 
 import csv
 import gzip
-import io
 import json
+import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import pyarrow as pa
-from datasets import Dataset, DatasetDict, load_dataset, load_from_disk
+from datasets import Dataset, IterableDataset, load_dataset, load_from_disk
 
 Row = dict[str, Any]
 
 
-def load_rows(source: str | Path, split: str = "train", config: str | None = None) -> Dataset:
-    """A file's rows, or one split of a folder or Hub data set."""
+def load_rows(source: str | Path, split: str = "train", config: str | None = None, streaming: bool = False) -> Any:
+    """A file's rows, or one split of a folder or Hub data set: a `Dataset`, or an `IterableDataset` if `streaming`."""
     path = Path(source).expanduser()
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if path.is_file():
-        dataset = _read_file(path, suffix)
+        dataset = _read_file(path, suffix, streaming)
     elif (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
         dataset = load_from_disk(str(path))
     elif not path.exists() and (suffix in (*PARSERS, ".parquet") or path.is_absolute() or len(path.parts) > 2):
         raise ValueError(f"There is no file or folder {source}. Check the path.")
     else:
-        dataset = load_dataset(str(source), config)
-    if isinstance(dataset, DatasetDict):
+        dataset = load_dataset(str(source), config, streaming=streaming)
+    if isinstance(dataset, dict):
         if split not in dataset:
             raise ValueError(f"{source} has no split {split!r}. Its splits are: {', '.join(map(str, dataset))}.")
         dataset = dataset[split]
-    if not len(dataset):
-        raise ValueError(f"{source} has no rows. Give a data set with at least one.")
-    return dataset
+    if next(iter(dataset), None) is None:
+        raise ValueError(f"{source} is empty: it has no rows. Give a data set with at least one.")
+    return dataset.to_iterable_dataset() if streaming and isinstance(dataset, Dataset) else dataset
 
 
-def _read_file(path: Path, suffix: str) -> Dataset:
+def _read_file(path: Path, suffix: str, streaming: bool) -> Dataset | IterableDataset:
     if suffix == ".parquet":
         return Dataset.from_parquet(str(path))
     if suffix not in PARSERS:
         raise ValueError(f"Cannot tell the format of {path}. Name it {', '.join(PARSERS)} or .parquet.")
+    if streaming:
+        return IterableDataset.from_generator(partial(_rows_of, path, suffix))
+    rows = list(_rows_of(path, suffix))
+    names = dict.fromkeys(name for row in rows for name in row)
     try:
-        data = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
-        rows = [row for row in PARSERS[suffix](data.decode("utf-8-sig").replace("\r\n", "\n")) if row]
-        names = dict.fromkeys(name for row in rows for name in row)
         return Dataset.from_dict({name: [row.get(name) for row in rows] for name in names})
-    except UnicodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
     except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
         raise ValueError(f"{path}: a column mixes kinds of value ({error}). Give each column one kind.") from error
-    except (ValueError, EOFError, gzip.BadGzipFile) as error:
+
+
+def _rows_of(path: Path, suffix: str) -> Iterator[Row]:
+    open_file: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with open_file(path, "rt", encoding="utf-8-sig") as file:
+            yield from filter(None, PARSERS[suffix](file))
+    except UnicodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+    except (ValueError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ValueError(f"{path}: {error}") from error
 
 
 def _parse_json(text: str, first_line: int = 1) -> Any:
     try:
-        # Numbers keep their spelling, as in a CSV file: an answer of 3.50 is not 3.5.
-        return json.loads(text, parse_int=str, parse_float=str)
+        # A decimal keeps its spelling, as in a CSV file: an answer of 3.50 is not 3.5.
+        return json.loads(text, parse_float=str)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise ValueError(f"line {line} is not valid JSON ({error.msg}). Repair or remove it.") from error
@@ -65,29 +74,35 @@ def _parse_json(text: str, first_line: int = 1) -> Any:
 def _as_row(value: Any, place: str) -> Row:
     if not isinstance(value, dict):
         raise ValueError(f'{place} is not a JSON object. Rows look like {{"prompt": "...", "completion": "..."}}.')
-    return value
+    return {name: str(cell) if type(cell) is int else cell for name, cell in value.items()}
 
 
-def _json_lines(text: str) -> Iterator[Row]:
-    for number, line in enumerate(text.split("\n"), 1):
+def _json_lines(file: TextIO) -> Iterator[Row]:
+    for number, line in enumerate(file, 1):
         if line.strip():
-            yield _as_row(_parse_json(line, number), f"line {number}")
+            yield _as_row(_parse_json(line.rstrip(), number), f"line {number}")
 
 
-def _json(text: str) -> Iterator[Row]:
-    if not text.lstrip().startswith("["):
-        return _json_lines(text)
-    return (_as_row(item, f"item {number}") for number, item in enumerate(_parse_json(text), 1))
+def _first_line(file: TextIO) -> str:
+    line = next((line for line in file if line.strip()), "")
+    file.seek(0)
+    return line
 
 
-def _table(text: str) -> Iterator[Row]:
+def _json(file: TextIO) -> Iterator[Row]:
+    if not _first_line(file).lstrip().startswith("["):
+        return _json_lines(file)
+    return (_as_row(item, f"item {number}") for number, item in enumerate(_parse_json(file.read()), 1))
+
+
+def _table(file: TextIO) -> Iterator[Row]:
     # Prose is full of commas and semicolons, so only the header is evidence of the separator.
     try:
-        delimiter = csv.Sniffer().sniff(text.lstrip().partition("\n")[0], ",;\t|").delimiter
+        delimiter = csv.Sniffer().sniff(_first_line(file).strip("\n"), ",;\t|").delimiter
     except csv.Error:
         delimiter = ","
     csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    reader = csv.reader(file, delimiter=delimiter, strict=True)
     records = (cells for cells in reader if any(cell.strip() for cell in cells))
     try:
         header = [name.strip() for name in next(records, [])]
@@ -104,11 +119,11 @@ def _table(text: str) -> Iterator[Row]:
         raise ValueError(f"line {reader.line_num} has broken quoting ({error}). Double a quote in a cell.") from error
 
 
-def _text(text: str) -> Iterator[Row]:
-    return ({"text": line} for line in io.StringIO(text, newline=None).read().split("\n") if line.strip())
+def _text(file: TextIO) -> Iterator[Row]:
+    return ({"text": line.removesuffix("\n")} for line in file if line.strip())
 
 
-PARSERS: dict[str, Callable[[str], Iterator[Row]]] = {
+PARSERS: dict[str, Callable[[TextIO], Iterator[Row]]] = {
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,
     ".json": _json,

@@ -15,6 +15,10 @@ class StageArguments(TrainingArguments):
     bf16: bool | None = field(default=None, metadata={"help": "Mixed precision. Default: on where it is fast."})
     remove_unused_columns: bool = field(default=False, metadata={"help": "The trainers read raw rows themselves."})
 
+    stream_sample_rows: int = field(
+        default=20_000, metadata={"help": "The first rows of a stream, from which sizes and statistics are taken."}
+    )
+
     def __post_init__(self) -> None:
         device = torch.device("cpu") if self.use_cpu else default_device()  # type: ignore[has-type]
         # Without use_cpu, processes launched on a CPU-only host each believe that they are alone.
@@ -22,6 +26,12 @@ class StageArguments(TrainingArguments):
         if self.bf16 is None:
             self.bf16 = not self.fp16 and has_fast_bf16(device)
         super().__post_init__()
+        # Every process reads a stream itself. Dispatching from one cannot send lists, or batches of unequal width.
+        self.accelerator_config.dispatch_batches = False
+
+    @property
+    def global_batch_size(self) -> int:
+        return int(self.per_device_train_batch_size * self.gradient_accumulation_steps * self.world_size)
 
     @property
     def n_gpu(self) -> int:

@@ -1,75 +1,20 @@
 """What the trainers that work on an encoder's latents have in common."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import TrainingArguments, get_scheduler
+from transformers import get_scheduler
 
-from ..data.cache import EncodingCache
+from ..data.cache import Encoding, LiveEncoding
 from ..data.ordering import Visits, VisitSampler
-from ..models.encoder import SpanEncoder
-from .arguments import StageArguments
+from ..data.streaming import StreamedVisits, is_stream
+from .adapters import merged_copy, with_adapter
 from .base import StageTrainer
 from .muon import MuonWithAdamW, parameter_groups
-from .options import EncoderOptions, option
-from .sizing import default_steps, given
-
-
-@dataclass
-class LatentArguments(EncoderOptions, StageArguments):
-    """Defaults that suit small models trained from scratch."""
-
-    use_muon: bool | None = option(
-        None, "Muon for hidden matrices. Default: unless `optim` is set or weights are sharded."
-    )
-    learning_rate: float | None = option(None, "The peak rate. Default: from the model's size and origin.")
-    num_train_epochs: float | None = option(None, "Default, unless `max_steps` is set: from the amount of data.")
-    per_device_train_batch_size: int = option(64, "Examples in a training batch.")
-    per_device_eval_batch_size: int = option(256, "Examples in an evaluation batch.")
-    lr_scheduler_type: str = option("warmup_stable_decay", "By default: flat, then down to zero in the second half.")
-    warmup_steps: float = option(0.03, "Steps of warm-up, or a share of all steps.")
-    weight_decay: float = option(0.05, "Weight decay on hidden matrices.")
-    adam_beta2: float = option(0.98, "AdamW's second-moment decay.")
-    logging_steps: float = option(100, "Steps between log lines.")
-    save_total_limit: int | None = field(default=2, metadata={"help": "Checkpoints kept."})
-
-    def __post_init__(self) -> None:
-        if self.use_muon is None:
-            self.use_muon = self.optim == TrainingArguments.optim and not (self.fsdp or self.deepspeed)
-        self.require_at_least(0, "latent_size", "max_cache_gb", "learning_rate")
-        self.require_at_least(1, "min_span_chars", "max_span_chars", "per_device_train_batch_size")
-        super().__post_init__()
-
-    def require_at_least(self, minimum: float, *names: str) -> None:
-        for name, value in given(self, *names).items():
-            if not value >= minimum:
-                raise ValueError(f"`{name}` must be at least {minimum}, but is {value}.")
-
-    def require_share(self, *names: str) -> None:
-        for name, value in given(self, *names).items():
-            if not 0 <= value <= 1:
-                raise ValueError(f"`{name}` must be between 0 and 1, but is {value}.")
-
-    @property
-    def global_batch_size(self) -> int:
-        return int(self.per_device_train_batch_size * self.gradient_accumulation_steps * self.world_size)
-
-    def cache_for(self, encoder: SpanEncoder) -> EncodingCache:
-        return EncodingCache(encoder, self.cache_dir, bool(self.bf16), progress=not self.disable_tqdm)
-
-    def completed(self, examples: int, learning_rate: float) -> Any:
-        """A copy in which the run's length and rate are set."""
-        args = copy.copy(self)
-        args.learning_rate = learning_rate if self.learning_rate is None else self.learning_rate
-        if self.num_train_epochs is None:
-            args.num_train_epochs = 1.0
-            args.max_steps = self.max_steps if self.max_steps > 0 else default_steps(examples, self.global_batch_size)
-        return args
+from .starting import is_as_saved
 
 
 class LatentTrainer(StageTrainer):
@@ -77,20 +22,56 @@ class LatentTrainer(StageTrainer):
 
     args: Any
 
-    def __init__(self, model: nn.Module, args: Any, eval_rows: Any, examples: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, model: Any, args: Any, train_rows: Any, examples: Any, eval_rows: Any, peft_config: Any, **kwargs: Any
+    ) -> None:
+        """`examples` were read from `train_rows`, or from their head if they are a stream."""
         self.model, self.args = model, args
         # Evaluation rows come first: they are fewer, so a fault in them is found sooner.
         eval_dataset = self.encode_splits(eval_rows)
-        super().__init__(model, args, train_dataset=self.encode(examples), eval_dataset=eval_dataset, **kwargs)
+        self.sample = train_dataset = self.encode(examples, args.cache_for(model.encoder))
+        if is_stream(train_rows):
+            train_dataset = StreamedVisits(train_rows, self.read_streamed_rows, self._encode_batch)
+        # An adapter is of use alone only on a base that is saved somewhere, and that the data did not change.
+        self.saves_merged = peft_config is not None and not is_as_saved(model)
+        # The model's tokenizers are its own to save.
+        kwargs.pop("processing_class", None)
+        model = with_adapter(model, peft_config)
+        super().__init__(model, args, train_dataset=train_dataset, eval_dataset=eval_dataset, **kwargs)
 
     def read_rows(self, rows: Any) -> Any:
         raise NotImplementedError
 
-    def encode(self, examples: Any) -> Visits:
+    def read_streamed_rows(self, rows: Any) -> Any:
+        return self.read_rows(rows)
+
+    def encode(self, examples: Any, encoding: Encoding) -> Any:
         raise NotImplementedError
 
     def trained_parts(self) -> list[nn.Module]:
         raise NotImplementedError
+
+    def _encode_batch(self, examples: list[Any]) -> dict[str, Any]:
+        return self.encode(examples, LiveEncoding(self.base_model.encoder)).collate(list(range(len(examples))))
+
+    def whole_model(self) -> Any:
+        """What to save in place of `self.model` at the end, if that would not be of use alone."""
+        return merged_copy(self.model) if self.saves_merged else None
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        is_checkpoint = _internal_call and output_dir is not None
+        self._saving_whole = not is_checkpoint
+        super().save_model(output_dir, _internal_call)
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        if self._saving_whole and (whole := self.whole_model()) is not None:
+            if state_dict is not None:
+                raise ValueError(
+                    "Sharded weights cannot be merged or attached here. Load the last checkpoint to do so."
+                )
+            whole.save_pretrained(output_dir or self.args.output_dir)
+        else:
+            super()._save(output_dir, state_dict)
 
     @property
     def base_model(self) -> Any:
@@ -99,7 +80,9 @@ class LatentTrainer(StageTrainer):
     def encode_splits(self, rows: Any) -> Any:
         if isinstance(rows, dict):
             return {name: self.encode_splits(split) for name, split in rows.items()}
-        return rows if rows is None or isinstance(rows, str | Visits) else self.encode(self.read_rows(rows))
+        if rows is None or isinstance(rows, str | Visits):
+            return rows
+        return self.encode(self.read_rows(rows), self.args.cache_for(self.base_model.encoder))
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
         return super().evaluate(self.encode_splits(eval_dataset), *args, **kwargs)
@@ -136,7 +119,10 @@ class LatentTrainer(StageTrainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         with only_trainable(self.model, self.trained_parts()):
-            return super().train(*args, **kwargs)
+            output = super().train(*args, **kwargs)
+        if not all(parameter.isfinite().all() for part in self.trained_parts() for parameter in part.parameters()):
+            raise ValueError("Training diverged: some weights are NaN or infinite. Lower the learning rate.")
+        return output
 
 
 @contextmanager

@@ -80,7 +80,7 @@ def parameter_groups(model: nn.Module, weight_decay: float) -> list[dict[str, An
     hidden = {
         id(module.weight)
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear) and not name.endswith("_head") and "lora_" not in name
+        if isinstance(module, nn.Linear) and "_head" not in name and "lora_" not in name
     }
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     return [

@@ -50,7 +50,7 @@ class RendererOptions:
     renderer_num_layers: int | None = option(None, "The depth of its encoders and decoders.")
     renderer_vocab_size: int | None = option(None, "The most tokens in its tokenizer.")
     repeat_tokens: int = option(4, "How many T5 input positions one latent becomes in a new renderer.")
-    corrector_share: float = option(0.3, "The share of steps, at the end, that train the corrector.")
+    corrector_share: float = option(0.2, "The share of steps, at the end, that train the corrector.")
     noise_level: float = option(0.8, "The highest latent noise, in standard deviations of the latents.")
     paper_noise: float | None = option(None, "Use the paper's noise instead: this α, on the corrector alone.")
     self_correction_share: float = option(0.25, "The share of training hypotheses that are the corrector's own.")

@@ -7,16 +7,20 @@ import torch
 from torch import nn
 from transformers import set_seed
 
+from ..data.cache import Encoding
 from ..data.encoded import EncodedPlans
 from ..data.examples import Example, distinct_spans, fit_to_slots, read_examples
+from ..data.streaming import head
 from ..models.draws import RowDraws
 from ..models.vdlm import VDLMConfig, VDLMForLatentDiffusion
 from ..models.vdlm.losses import draw_masks
 from ..models.vec2text import Vec2TextCorrector
-from .latent import LatentArguments, LatentTrainer
+from .latent import LatentTrainer
+from .latent_arguments import LatentArguments
 from .options import PlannerOptions
 from .sizing import PLANNER_SHAPE_OPTIONS, given, planner_shape, slots_for
 from .starting import (
+    count_indistinguishable,
     damped_occurrences,
     fit_latent_space,
     load_if_ours,
@@ -42,10 +46,6 @@ def read_plans(rows: Any, config: VDLMConfig, seed: int) -> list[Example]:
     return list(fit_to_slots(examples, config.num_slots, seed))
 
 
-def encode_plans(examples: list[Example], model: Any, args: LatentArguments) -> EncodedPlans:
-    return EncodedPlans(examples, model, args.cache_for(model.encoder), args.max_cache_gb * 1e9)
-
-
 def masked_plans(batch: dict[str, Any], encoder: Any, options: Any) -> dict[str, torch.Tensor]:
     """A collated batch as `masks_per_example` masked plans for each prompt."""
     span_mask, copies = batch["span_mask"], options.masks_per_example
@@ -64,6 +64,8 @@ class PlannerTrainer(LatentTrainer):
         model: A planner to continue from, or its name or folder. Otherwise a new planner is sized for the data: on a
             renderer's encoder if this is a renderer, on this text model if it names one, or on `args.encoder`.
         train_dataset, eval_dataset: Rows with `text`, `prompt` and `completion`, or `messages`.
+            The training rows may be a stream.
+        peft_config: Train an adapter on the planner. Its targets have defaults.
         kwargs: As for `transformers.Trainer`.
     """
 
@@ -73,24 +75,29 @@ class PlannerTrainer(LatentTrainer):
         args: PlannerTrainingArguments | None = None,
         train_dataset: Any = None,
         eval_dataset: Any = None,
+        peft_config: Any = None,
         **kwargs: Any,
     ) -> None:
         args = args or PlannerTrainingArguments()
         set_seed(args.seed)
         start = load_if_ours(model, args)
-        examples = read_examples(train_dataset, *span_bounds(args, getattr(start, "config", None)))
+        examples = read_examples(
+            head(train_dataset, args.stream_sample_rows), *span_bounds(args, getattr(start, "config", None))
+        )
         planner, examples = _planner_for(examples, start, args)
         rate = (0.8 if args.use_muon else 0.3) / planner.config.hidden_size
-        super().__init__(planner, args.completed(len(examples), rate), eval_dataset, examples, **kwargs)
-        prompts = self.train_dataset.prompts
+        args = args.completed(train_dataset, len(examples), rate)
+        super().__init__(planner, args, train_dataset, examples, eval_dataset, peft_config, **kwargs)
+        self.indistinguishable = count_indistinguishable(distinct_spans(examples), planner.encoder)
+        prompts = self.sample.prompts
         sample = prompts.ids[:: len(prompts.ids) // PROMPTS_FOR_STATISTICS + 1]
         planner.planner.prompt_reader.fit(torch.cat(planner.encoder.token_states(sample)))
 
     def read_rows(self, rows: Any) -> list[Example]:
         return read_plans(rows, self.base_model.config, self.args.seed)
 
-    def encode(self, examples: list[Example]) -> EncodedPlans:
-        return encode_plans(examples, self.base_model, self.args)
+    def encode(self, examples: list[Example], encoding: Encoding) -> EncodedPlans:
+        return EncodedPlans(examples, self.base_model, encoding)
 
     def trained_parts(self) -> list[nn.Module]:
         return [self.base_model.planner]

@@ -1,5 +1,6 @@
 """Stage III: the hypothesizer, then the corrector, on noisy latents."""
 
+import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,19 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import CONFIG_NAME, set_seed
 
+from ..data.cache import Encoding, LiveEncoding
 from ..data.encoded import IGNORED, EncodedSpans
 from ..data.examples import Example, distinct_spans, fit_to_slots, read_examples
+from ..data.splitting import SplitText
+from ..data.streaming import head
 from ..models.draws import RowDraws
 from ..models.generation import evaluation_mode
 from ..models.vdlm import VDLMForLatentDiffusion
 from ..models.vec2text import Vec2TextConfig, Vec2TextCorrector
 from ..models.vec2text.generation import HypothesisEmbedder
-from ..models.vec2text.tokenization import decode_texts
-from .latent import LatentArguments, LatentTrainer
+from ..models.vec2text.tokenization import decode_texts, tokenizer_that_writes
+from .latent import LatentTrainer
+from .latent_arguments import LatentArguments
 from .noise import blurred
 from .options import RendererOptions
 from .sizing import renderer_shape
@@ -55,6 +60,8 @@ class RendererTrainer(LatentTrainer):
             or folder of either. Otherwise a new renderer is made for `args.encoder`: from this T5 if it names one,
             from `args.renderer_backbone`, or from scratch.
         train_dataset, eval_dataset: Rows with `text`, `prompt` and `completion`, or `messages`.
+            The training rows may be a stream.
+        peft_config: Train an adapter on both T5 models. Its targets have defaults.
         kwargs: As for `transformers.Trainer`.
     """
 
@@ -64,12 +71,13 @@ class RendererTrainer(LatentTrainer):
         args: RendererTrainingArguments | None = None,
         train_dataset: Any = None,
         eval_dataset: Any = None,
+        peft_config: Any = None,
         **kwargs: Any,
     ) -> None:
         args = args or RendererTrainingArguments()
         set_seed(args.seed)
         start = load_if_ours(model, args)
-        examples = _read(train_dataset, start, args)
+        examples = _read(head(train_dataset, args.stream_sample_rows), start, args)
         renderer = _renderer_for(examples, start, args)
         self.planner = start if isinstance(start, VDLMForLatentDiffusion) else None
         if self.planner:
@@ -79,10 +87,10 @@ class RendererTrainer(LatentTrainer):
             if renderer.config.backbone
             else (0.6 if args.use_muon else 0.3) / renderer.hypothesizer.t5.config.d_model
         )
-        args = args.completed(len(damped_occurrences(examples)), rate)
-        super().__init__(renderer, args, eval_dataset, examples, **kwargs)
+        args = args.completed(train_dataset, len(damped_occurrences(examples)), rate)
+        super().__init__(renderer, args, train_dataset, examples, eval_dataset, peft_config, **kwargs)
 
-        spans = self.train_dataset
+        spans = self.sample
         sample = spans.occurrences[:: len(spans) // SPANS_FOR_STATISTICS + 1]
         latents = renderer.encoder.project(spans.embeddings.stack(sample))
         self.latent_mean, self.latent_scale = latents.mean(0), float(latents.var(0, correction=0).mean().sqrt())
@@ -91,20 +99,30 @@ class RendererTrainer(LatentTrainer):
     def read_rows(self, rows: Any) -> list[Example]:
         return _read(rows, self.planner, self.args)
 
-    def encode(self, examples: list[Example]) -> EncodedSpans:
-        model = self.base_model
-        cache = self.args.cache_for(model.encoder)
-        return EncodedSpans(distinct_spans(examples), damped_occurrences(examples), model.tokenizer, cache)
+    def read_streamed_rows(self, rows: Any) -> list[Example]:
+        """One example for each span, so that batches have a fixed size."""
+        spans, model = distinct_spans(self.read_rows(rows)), self.base_model
+        if tokenizer_that_writes(model.tokenizer, spans) is not model.tokenizer:
+            raise ValueError("The tokenizer cannot write a span, and cannot grow now. Raise `stream_sample_rows`.")
+        model.learn_to_write(spans)
+        return [Example(None, SplitText((span,), ("", ""))) for span in spans]
+
+    def encode(self, examples: list[Example], encoding: Encoding) -> EncodedSpans:
+        spans, tokenizer = distinct_spans(examples), self.base_model.tokenizer
+        if isinstance(encoding, LiveEncoding):
+            return EncodedSpans(spans, [spans.index(e.target.spans[0]) for e in examples], tokenizer, encoding)
+        return EncodedSpans(spans, damped_occurrences(examples), tokenizer, encoding)
 
     def trained_parts(self) -> list[nn.Module]:
         return [self.base_model.hypothesizer, self.base_model.corrector]
 
-    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save the planner with its renderer, if there is one. Checkpoints hold the renderer alone."""
-        if self.planner is None or (_internal_call and output_dir):
-            super().save_model(output_dir, _internal_call)
-        elif self.args.should_save:
-            self.planner.save_pretrained(output_dir or self.args.output_dir)
+    def whole_model(self) -> Any:
+        """The planner with its renderer, if there is one. Checkpoints hold the renderer alone."""
+        if self.planner is None:
+            return super().whole_model()
+        whole = copy.copy(self.planner)
+        whole._modules = whole._modules | {"renderer": super().whole_model() or self.model}
+        return whole
 
     def _load_from_checkpoint(self, checkpoint: str, model: nn.Module | None = None) -> None:
         super()._load_from_checkpoint(checkpoint, model)

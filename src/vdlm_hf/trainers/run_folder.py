@@ -10,6 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 IDENTITY, METRICS, PREDICTIONS, WORK = "run.json", "metrics.json", "predictions.jsonl", "checkpoints"
+REPORT = "report.html"
 
 
 class RunFolder:

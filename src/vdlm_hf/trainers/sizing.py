@@ -13,6 +13,7 @@ from .options import PlannerOptions, RendererOptions
 HEAD_SIZE = 32
 MAX_DEFAULT_SLOTS = 32
 REFERENCE_BATCH_SIZE = 64
+MOST_CPU_STEPS = 3500
 
 
 class Size(NamedTuple):
@@ -74,7 +75,8 @@ def slots_for(span_counts: list[int]) -> int:
     return min(counts[-1] if counts[-1] <= max(8, 1.5 * usual) else usual, MAX_DEFAULT_SLOTS)
 
 
-def default_steps(examples: int, global_batch_size: int) -> int:
+def default_steps(examples: int, global_batch_size: int, device: torch.device) -> int:
     """Many epochs for little data and few for much, but never less than two."""
     steps = 30 * math.sqrt(examples * REFERENCE_BATCH_SIZE / global_batch_size)
+    steps = min(steps, MOST_CPU_STEPS) if device.type == "cpu" else steps
     return round(max(steps, 400, 2 * examples / global_batch_size))

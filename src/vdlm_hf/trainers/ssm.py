@@ -13,13 +13,15 @@ from transformers import PreTrainedTokenizerBase
 
 from ..data.examples import as_dataset
 from ..data.packing import collate_rows, fill_completions, longest_completion, tokenize_rows
+from ..data.streaming import head, is_stream
+from ..models.draws import RowDraws
 from ..models.ssm_mdlm import SSMMDLM
 from ..models.ssm_mdlm.modeling import IGNORED_LABEL, SSMMDLMOutput
-from ..models.ssm_mdlm.objective import draw_masks, stratified_times, token_losses
+from ..models.ssm_mdlm.objective import mask_probability, stratified_times, token_losses
+from .adapters import with_adapter
 from .base import StageTrainer
 from .ema import WeightAverage
 from .ssm_arguments import SSMMDLMTrainingArguments
-from .ssm_starting import with_adapter
 from .ssm_validation import collate_with_noise, row_sums, validation_metrics, with_fixed_noise
 
 RAW_WEIGHTS_NAME = "raw_weights.safetensors"
@@ -53,8 +55,6 @@ class SSMMDLMTrainer(StageTrainer):
             # `Trainer.train` expects to find them here.
             setattr(self.denoiser.generation_config, name, getattr(self.denoiser.tokenizer, name, None))
         self.average = WeightAverage(self.args.ema_decay)
-        self._noise = torch.Generator(self.args.device)
-        self._noise_step: int | None = None
 
         with self.args.main_process_first():
             train_rows = None if train_dataset is None else self._tokenized(train_dataset, is_training=True)
@@ -81,9 +81,12 @@ class SSMMDLMTrainer(StageTrainer):
         max_length = self.args.max_length or context
         if max_length > context:
             raise ValueError(f"max_length ({max_length}) exceeds the model's context of {context} tokens. Lower it.")
-        dataset, settings = as_dataset(rows), self.denoiser.generation_config
-        tokenized = tokenize_rows(dataset, self.denoiser.tokenizer, max_length)
-        if "input_ids" in dataset.column_names or not (longest := longest_completion(tokenized)):
+        tokenizer, settings = self.denoiser.tokenizer, self.denoiser.generation_config
+        dataset = as_dataset(head(rows, self.args.stream_sample_rows) if is_training else rows)
+        sample = tokenized = tokenize_rows(dataset, tokenizer, max_length)
+        if is_stream(rows):
+            tokenized = tokenize_rows(rows, tokenizer, max_length)
+        if "input_ids" in dataset.column_names or not (longest := longest_completion(sample)):
             return tokenized
         if is_training:
             settings.max_new_tokens = longest
@@ -98,14 +101,24 @@ class SSMMDLMTrainer(StageTrainer):
         """Whether an optimiser step has feedback. Every rank gets the same answer."""
         return random.Random(f"gate {self.args.seed} {step}").random() < self.args.feedback_probability
 
-    def _training_noise(self, is_target: Tensor) -> tuple[Tensor, Tensor]:
-        # The global generator is the same on every rank, which would give them all the same masks.
-        if self._noise_step != self.state.global_step:
-            self._noise_step = self.state.global_step
-            key = f"noise {self.args.seed} {self._noise_step} {self.args.process_index}"
-            self._noise.manual_seed(random.Random(key).getrandbits(62))
-        time = stratified_times(len(is_target), self._noise)
-        return time, draw_masks(time, is_target.shape[1], self._noise) & is_target
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[dict[str, Any]], None]:
+        """One optimiser step's batches, with noise and weights that do not depend on how the step is split."""
+        batches, _ = super().get_batch_samples(*args, **kwargs)
+        if not batches:
+            return batches, None
+        options, step = self.args, self.state.global_step
+        generator = torch.Generator().manual_seed(random.Random(f"time {options.seed} {step}").getrandbits(62))
+        times = stratified_times(options.global_batch_size, generator)
+        targets = sum(batch["is_target"].sum() for batch in batches).to(options.device).float()
+        mean_targets = self.accelerator.reduce(targets, "mean").clamp(min=1e-6) / len(batches)
+        for number, batch in enumerate(batches):
+            is_target = batch["is_target"]
+            first = (number * options.world_size + options.process_index) * options.per_device_train_batch_size
+            places = torch.arange(first, first + len(is_target))
+            uniforms = RowDraws(options.seed, step * len(times) + places.numpy()).uniform(is_target.shape[1])
+            masked = (uniforms < mask_probability(times[places])[:, None]).to(is_target.device) & is_target
+            batch.update(time=times[places], masked=masked, mean_targets=mean_targets)
+        return batches, None
 
     def _denoise(
         self, model: nn.Module, inputs: dict[str, Tensor], time: Tensor, masked: Tensor, with_feedback: bool
@@ -124,10 +137,11 @@ class SSMMDLMTrainer(StageTrainer):
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Tensor], return_outputs: bool = False, **kwargs: Any
     ) -> Any:
-        time, masked = self._training_noise(inputs["is_target"])
+        time, masked = inputs["time"], inputs["masked"]
         loss, output = self._denoise(model, inputs, time, masked, self.gate_is_open(self.state.global_step))
         if self.args.lambda_follows_loss and self.denoiser.lambda_head is not None:
             self.denoiser.lambda_head.track(loss)
+        loss = loss * inputs["is_target"].sum() / inputs["mean_targets"]
         return (loss, output) if return_outputs else loss
 
     @torch.no_grad()
@@ -155,7 +169,6 @@ class SSMMDLMTrainer(StageTrainer):
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
         prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
-        self._noise_step = None
         # A resumed model holds the average at this point.
         self.average.track(self._trained_parameters(of_head=False) if self.args.ema_decay else {})
         if resume_from_checkpoint and (raw := Path(resume_from_checkpoint, RAW_WEIGHTS_NAME)).exists():

@@ -1,7 +1,6 @@
 """The model that an S-SM run starts from: a new one, one of ours, or a public checkpoint."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 from transformers import AutoTokenizer, PreTrainedConfig
 
@@ -32,16 +31,13 @@ class SSMModelOptions:
     karcher_iterations: int | None = option(None, "Iterations toward their spherical mean.")
     feedback_min_time: float | None = option(None, "The lowest diffusion time that gets feedback.")
     feedback_max_time: float | None = option(None, "The highest.")
-    use_peft: bool = option(False, "Train a LoRA adapter and the λ head only.")
-    lora_r: int = option(16, "The adapter's rank.")
-    lora_alpha: int = option(32, "The adapter's scale.")
 
-    def load(self, source: str | None) -> SSMMDLM:
+    def load(self, source: str | None, for_adapter: bool = False) -> SSMMDLM:
         feedback = given(self, *FEEDBACK) | parse_lambda(self.feedback_lambda)
         is_public = source is not None and (
             source.endswith(".ckpt") or PreTrainedConfig.get_config_dict(source)[0].get("model_type") == "mdlm"
         )
-        if self.use_peft and (source is None or is_public or feedback):
+        if for_adapter and (source is None or is_public or feedback):
             raise ValueError(
                 "An adapter is loaded on top of a saved model of ours, with that model's feedback. Make one with "
                 "`vdlm convert`, pass it as --model_name_or_path, and leave out the feedback options."
@@ -60,24 +56,3 @@ class SSMModelOptions:
                 model.use_tokenizer(AutoTokenizer.from_pretrained(self.tokenizer_name))
         refuse_conflicts(self, {name: getattr(model.config, name) for name in SIZES})
         return model
-
-    def peft_config(self) -> Any:
-        if not self.use_peft:
-            return None
-        from peft import LoraConfig
-
-        return LoraConfig(r=self.lora_r, lora_alpha=self.lora_alpha)
-
-
-def with_adapter(model: SSMMDLM, peft_config: Any) -> Any:
-    """By default the adapter covers attention and feed-forward layers, and the λ head is trained in full."""
-    if peft_config is None:
-        return model
-    from peft import get_peft_model
-
-    defaults = {
-        "target_modules": peft_config.target_modules or model.lora_target_modules,
-        "modules_to_save": peft_config.modules_to_save or model.lora_modules_to_save,
-    }
-    # TRL's default task type is for causal models.
-    return get_peft_model(model, replace(peft_config, task_type=None, **defaults))

@@ -1,32 +1,50 @@
 """The model that a run starts from: a checkpoint, or new parts sized for the data."""
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoModel
+from transformers.utils import find_adapter_config_file
 
 from ..data.cache import CachedRows
 from ..data.examples import Example
 from ..models.encoder import DEFAULT_ENCODER, SpanEncoder
 from ..models.vdlm import VDLMConfig
 from ..models.vec2text import Vec2TextConfig
+from .adapters import load_merged
 from .options import EncoderOptions
 from .sizing import given
 
 FIT_CHUNK = 8192
+
+logger = logging.getLogger(__name__)
 
 
 def load_if_ours(model: Any, options: EncoderOptions) -> Any:
     """A model of ours for its name or folder. Anything else, such as a pretrained part's name, is returned as is."""
     if not isinstance(model, str | Path):
         return model
+    if find_adapter_config_file(str(model)):
+        return load_merged(str(model), partial(load_if_ours, options=options))
     if not isinstance(AutoConfig.from_pretrained(model, trust_remote_code=False), VDLMConfig | Vec2TextConfig):
         return str(model)
     placement = {"encoder_dtype": options.encoder_dtype, "encoder_device": options.encoder_device}
     return AutoModel.from_pretrained(model, dtype="float32", **placement)
+
+
+def is_as_saved(model: Any) -> bool:
+    """Whether the model came from a checkpoint whose tensors have its shapes and whose settings it still has."""
+    if not model.name_or_path:
+        return False
+    saved = AutoConfig.from_pretrained(model.name_or_path, trust_remote_code=False)
+    names = ("model_type", "num_slots", "separators", "max_text_tokens", "corrector_is_trained", "max_prompt_tokens")
+    sizes = [getattr(getattr(c, "corrector_config", None), "vocab_size", None) for c in (saved, model.config)]
+    return sizes[0] == sizes[1] and all(getattr(saved, n, None) == getattr(model.config, n, None) for n in names)
 
 
 def new_encoder(options: EncoderOptions, source: str | None = None) -> SpanEncoder:
@@ -77,6 +95,17 @@ def damped_occurrences(examples: Iterable[Example]) -> list[int]:
     """
     counts = Counter(span for example in examples for span in example.target.spans)
     return [index for index, count in enumerate(counts.values()) for _ in range(math.isqrt(count))]
+
+
+def count_indistinguishable(spans: list[str], encoder: SpanEncoder) -> int:
+    """How many spans the encoder reads exactly as it reads another. No renderer can get all of those right."""
+    count = len(spans) - len(set(map(tuple, encoder.span_ids(spans))))
+    if count:
+        logger.warning(
+            f"The encoder cannot tell {count} of {len(spans)} distinct spans from another: they differ only in case, "
+            "spacing or characters that it ignores. If that matters, choose an encoder that keeps them."
+        )
+    return count
 
 
 def fit_latent_space(encoder: SpanEncoder, embeddings: CachedRows, occurrences: list[int], size: int | None) -> None:

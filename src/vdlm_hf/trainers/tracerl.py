@@ -14,9 +14,11 @@ from transformers import set_seed
 from transformers.trainer_utils import EvalLoopOutput
 
 from ..data.answered import AnsweredPrompts, read_answers
+from ..data.cache import Encoding
 from ..data.encoded import EncodedPlans, EncodedPrompts
 from ..data.examples import as_dataset, read_prompts
 from ..data.sources import hold_out
+from ..data.streaming import head, is_stream
 from ..models.draws import RowDraws
 from ..models.generation import evaluation_mode
 from ..models.vdlm import VDLMForLatentDiffusion
@@ -24,7 +26,7 @@ from ..models.vdlm.denoiser import PromptMemory
 from ..models.vdlm.sampling import Plan
 from .latent import LatentTrainer
 from .muon import parameter_groups
-from .planner import encode_plans, masked_plans, read_plans
+from .planner import masked_plans, read_plans
 from .rl.answers import AnswerKey
 from .rl.holding import drift_losses, ends_wrongly
 from .rl.objectives import masked_mean
@@ -35,6 +37,8 @@ from .starting import load_if_ours
 from .tracerl_arguments import LatentTraceRLTrainingArguments
 
 CALIBRATION_SHARE, MOST_CALIBRATION_PROMPTS = 0.1, 256
+# Of a supervised run's default length: a step costs about three times as much.
+STEP_SHARE = 0.35
 OTHER_OUTPUTS_WEIGHT = 0.3
 # The surrogate's gradient grows as 1/σ. Scaled by this and σ, it weighs about as much as the pathwise one.
 PPO_SCALE = 0.1
@@ -55,6 +59,7 @@ class LatentTraceRLTrainer(LatentTrainer):
             `trainer_state` and the rows' other columns.
         train_dataset, eval_dataset: Rows with `prompt`, and for the built-in reward `answer` and perhaps `choices`.
         sft_dataset: Worked solutions, whose supervised loss is mixed in.
+        peft_config: Train an adapter on the planner. Its targets have defaults.
         kwargs: As for `transformers.Trainer`.
     """
 
@@ -66,6 +71,7 @@ class LatentTraceRLTrainer(LatentTrainer):
         train_dataset: Any = None,
         eval_dataset: Any = None,
         sft_dataset: Any = None,
+        peft_config: Any = None,
         **kwargs: Any,
     ) -> None:
         args = copy.copy(args or LatentTraceRLTrainingArguments())
@@ -81,33 +87,37 @@ class LatentTraceRLTrainer(LatentTrainer):
         # Rollouts that later iterations reuse, by their place in the accumulation window.
         self.experiences: dict[int, Experience] = {}
         self._micro_step = 0
-        rows = self.read_rows(train_dataset)
+        rows = self.read_rows(head(train_dataset, args.stream_sample_rows))
+        if is_stream(train_dataset) and args.num_iterations > 1:
+            raise ValueError("A stream gives each batch once. Set `num_iterations` to 1, or do not stream.")
         rate = (0.3 if args.use_muon else 0.1) / planner.config.hidden_size
-        super().__init__(planner, args.completed(len(rows), rate), eval_dataset, rows, **kwargs)
+        args = args.completed(train_dataset, len(rows), rate, STEP_SHARE)
+        super().__init__(planner, args, train_dataset, rows, eval_dataset, peft_config, **kwargs)
         with evaluation_mode(self.model):
-            differentiable = self._calibrate(self.train_dataset)
+            differentiable = self._calibrate(self.sample)
         self.args.settle(differentiable, self.rewards.functions == [ANSWER_REWARD], self.supervised is not None)
-        self.exploration = Exploration.from_options(self.args, self.train_dataset.key, planner.encoder)
+        self.exploration = Exploration.from_options(self.args, self.sample.key, planner.encoder)
 
     def read_rows(self, rows: Any) -> Any:
         return as_dataset(rows)
 
-    def encode(self, examples: Any) -> RewardedPrompts:
+    def encode(self, examples: Any, encoding: Encoding) -> RewardedPrompts:
+        examples = as_dataset(examples)
         model, prompts = self.base_model, read_prompts(examples)
         answers = read_answers(examples, self.args.answer_template) if self.rewards.uses_answers else None
-        encoded = EncodedPrompts(prompts, model, self.args.cache_for(model.encoder), self.args.max_cache_gb * 1e9)
-        data = RewardedPrompts(examples, prompts, encoded)
+        data = RewardedPrompts(examples, prompts, EncodedPrompts(prompts, model, encoding))
         data.key = AnswerKey(*answers, model.encoder) if answers else None
         return data
 
     def _encode_solutions(self, rows: Any) -> EncodedPlans:
-        return encode_plans(read_plans(rows, self.base_model.config, self.args.seed), self.base_model, self.args)
+        model = self.base_model
+        return EncodedPlans(read_plans(rows, model.config, self.args.seed), model, self.args.cache_for(model.encoder))
 
     def trained_parts(self) -> list[nn.Module]:
         return [self.base_model.planner]
 
     def _calibrate(self, data: RewardedPrompts) -> bool:
-        """Check the answers, set the threshold on rows that are then held out, and say if the rewards have gradients."""
+        """Check the answers and set the threshold, on rows then held out. True if the rewards have gradients."""
         kept, rows = hold_out(data.prompts, CALIBRATION_SHARE, MOST_CALIBRATION_PROMPTS, self.args.seed)
         rows = (rows or kept)[:MOST_CALIBRATION_PROMPTS]
         plan = self._greedy_plan(data, rows)
@@ -157,7 +167,7 @@ class LatentTraceRLTrainer(LatentTrainer):
         group, draws = self.args.num_generations, RowDraws(self.args.seed, inputs["visits"])
         rollout = roll_out(self.base_model, prompts, group, self.exploration, draws)
         rows = [row for row in inputs["rows"] for _ in range(group)]
-        objective, rewards = self._rewards(rollout.plan, self.train_dataset, rows)
+        objective, rewards = self._rewards(rollout.plan, inputs["data"], rows)
         with torch.no_grad():
             void = ends_wrongly(self.reference, reference_prompts, rollout.plan)
         rewards = {name: reward.masked_fill(void, 0) for name, reward in rewards.items()}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .latent import LatentArguments
+from .latent_arguments import LatentArguments
 from .options import MaskingOptions, option
 
 ESTIMATORS = ("auto", "pathwise", "ppo")

@@ -9,27 +9,31 @@ from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
-from transformers import ProgressCallback, TrainerState
-from transformers.trainer import TRAINER_STATE_NAME
+from transformers import ProgressCallback
 
 from ..data.examples import as_dataset, prompt_and_completion, read_examples, require_targets
 from ..data.sources import hold_out
 from ..evaluation.scoring import as_continuation, best_sampler, score
+from ..hub.cards import write_card
 from ..models.vdlm import VDLMForLatentDiffusion
 from ..models.vec2text import Vec2TextCorrector
+from ..report import write_training_report
 from .base import last_finished_checkpoint
 from .planner import PlannerTrainer, PlannerTrainingArguments
 from .progress import StageProgress
 from .renderer import RendererTrainer, RendererTrainingArguments
-from .run_folder import RunFolder
+from .run_folder import REPORT, RunFolder
+from .sizing import given
 from .starting import load_if_ours, span_bounds
 from .whole_run_options import WholeRunOptions
+from .whole_run_rl import RLStage
 
 # Shares of the distinct prompts, and their caps. Development rows choose settings; evaluation rows never do.
 EVALUATION_SHARE, MOST_EVALUATION_PROMPTS = 0.1, 1000
 DEVELOPMENT_SHARE, MOST_DEVELOPMENT_PROMPTS = 0.04, 300
 # Where things are kept and shown has no bearing on which run this is. The data counts by its content.
 INCIDENTAL_OPTIONS = {"output_dir", "cache_dir", "dataset_name", "eval_dataset_name", "save_steps", "disable_tqdm"}
+CARD_SETTINGS = ("max_steps", "learning_rate", "per_device_train_batch_size", "use_muon", "bf16", "seed")
 
 
 class WholeRun:
@@ -37,6 +41,8 @@ class WholeRun:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise ValueError("`vdlm train` runs as one process. For several, launch the scripts in examples/.")
         self.options = options
+        self.histories: dict[str, list[dict[str, Any]]] = {}
+        self.settings: dict[str, dict[str, Any]] = {}
         train, evaluation = options.load()
         require_targets(train := as_dataset(train))
         self.folder = RunFolder(options.output_dir, self._identity(train, evaluation))
@@ -71,6 +77,7 @@ class WholeRun:
         stages = self._prepare_stages()
         model = stages["planner"].model
         bounds = span_bounds(self.options, model.config)
+        rl_stage = RLStage(self.options, self.train_rows, bounds, str(self.folder.work / "tracerl"))
         evaluation = read_examples(self.evaluation_rows, *bounds)
         development = read_examples(self.development_rows, *bounds) if self.development_rows else []
         model.prompt_ids([as_continuation(e, model.config.num_slots).prompt for e in evaluation + development])
@@ -78,16 +85,27 @@ class WholeRun:
         with self.folder.claimed():
             for name, trainer in stages.items():
                 self._train(name, trainer)
-            model = stages["planner"].accelerator.unwrap_model(model, keep_fp32_wrapper=False).eval()
             if development:
                 _say("Choosing the sampler on held-out training rows")
                 model.generation_config = model.generation_config.overridden(**best_sampler(model, development))
+            _say("Latent RL " + (rl_outcome := rl_stage.run(model, development, self._train)))
             _say(f"Generating for {len(evaluation)} evaluation rows")
             scores, predictions = score(model, evaluation)
-            metrics = {**scores, "eval_rows": len(evaluation), "train_rows": len(self.train_rows)}
-            model.save_pretrained(self.folder.path)
+            facts = {
+                "train_rows": len(self.train_rows),
+                "indistinguishable_spans": stages["planner"].indistinguishable,
+            }
+            metrics = {**scores, "eval_rows": len(evaluation), **facts, "rl_stage": rl_outcome}
+            self._save(model, scores | {"eval_rows": len(evaluation)}, facts | {"rl_stage": rl_outcome}, predictions)
             self.folder.finish(metrics, predictions)
         return metrics, predictions
+
+    def _save(self, model: Any, scores: dict[str, float], facts: dict[str, Any], predictions: list[Any]) -> None:
+        options, path = self.options, self.folder.path
+        model.save_pretrained(path)
+        settings = facts | given(options, "model_name_or_path", "eval_dataset_name") | self.settings
+        write_card(model, path, dataset_name=options.dataset_name, metrics=scores, settings=settings)
+        write_training_report(path / REPORT, histories=self.histories, metrics=scores, predictions=predictions)
 
     def _prepare_stages(self) -> dict[str, Any]:
         """Every trainer is built before any trains, so that bad input costs no training time."""
@@ -125,9 +143,11 @@ class WholeRun:
         if trainer.pop_callback(ProgressCallback):
             trainer.add_callback(StageProgress(f"Training the {name}"))
         if checkpoint := last_finished_checkpoint(trainer.args.output_dir):
-            state = TrainerState.load_from_json(str(Path(checkpoint, TRAINER_STATE_NAME)))
-            _say(f"Continuing the {name} from step {state.global_step} of {state.max_steps}")
+            _say(f"Continuing the {name} from {Path(checkpoint).name}")
         trainer.train(resume_from_checkpoint=checkpoint)
+        # Scores are those of the model as it will load: without the trainer's mixed precision.
+        trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False).eval()
+        self.histories[name], self.settings[name] = trainer.state.log_history, given(trainer.args, *CARD_SETTINGS)
 
 
 def _select(rows: Dataset, indices: list[int]) -> Dataset:

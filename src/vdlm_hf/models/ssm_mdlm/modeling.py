@@ -65,9 +65,6 @@ class SSMMDLM(SSMMDLMGenerationMixin, LibraryModel):
     _supports_sdpa = True
     _supports_attention_backend = True
 
-    lora_target_modules = ["qkv_proj", "o_proj", "up_proj", "down_proj"]
-    lora_modules_to_save = ["lambda_head"]
-
     def __init__(self, config: SSMMDLMConfig, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
         config.check()  # `from_pretrained` assigns its overrides after the config has checked itself.
         super().__init__(config)

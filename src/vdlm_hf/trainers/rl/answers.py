@@ -18,6 +18,10 @@ TEMPERATURE = 0.1
 ALIKE_COSINE, ALIKE_CENTRE_GAP = 0.75, 0.15
 
 
+class UnlikeAnswersError(ValueError):
+    """The answers are not worded like a planner's final spans."""
+
+
 class AnswerScores(NamedTuple):
     """`hits` are the paper's 0 or 1. `closeness` is smooth: log p(answer) among the candidates, less squared error."""
 
@@ -72,7 +76,7 @@ class AnswerKey:
         answers = self.latents[self.candidates[rows, 0]]
         gap = (finals.mean(0) - answers.mean(0)).square().mean() / self.scale**2
         if self.cosines(rows, finals).amax(1).median() < ALIKE_COSINE and gap > ALIKE_CENTRE_GAP:
-            raise ValueError(
+            raise UnlikeAnswersError(
                 f"The answers, such as {excerpt(self.answers[rows[0]])}, look nothing like this planner's final "
                 "spans. Word them as it does with --answer_template, as in 'The answer is {}.', or fine-tune it first."
             )

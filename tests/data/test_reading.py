@@ -1,0 +1,171 @@
+import gzip
+import json
+
+import pytest
+from datasets import Dataset, DatasetDict
+
+from vdlm_hf.data.answered import inferred_template, read_answers, worded
+from vdlm_hf.data.columns import ColumnNames
+from vdlm_hf.data.examples import read_examples
+from vdlm_hf.data.reading import load_rows
+from vdlm_hf.data.sources import hold_out
+from vdlm_hf.data.word_problems import word_problems
+
+ROWS = [
+    {"prompt": "None", "completion": "007"},
+    {"prompt": "NA", "completion": "3.50"},
+    {"prompt": "2020-01-02", "completion": 'a, "b"; é\nc'},
+]
+CSV = 'prompt,completion\nNone,007\nNA,3.50\n2020-01-02,"a, ""b""; é\nc"\n'
+JSONL = "".join(json.dumps(row) + "\n" for row in ROWS)
+FILES = {
+    "clean.csv": CSV,
+    "excel.csv": "\ufeff" + CSV.replace("\n", "\r\n"),
+    "blank.csv": "\n" + CSV.replace("007\n", "007\n\n,\n"),
+    "semicolons.csv": 'Prompt;COMPLETION\nNone;007\nNA;3.50\n2020-01-02;"a, ""b""; é\nc"\n',
+    "tabs.TSV": 'prompt\tcompletion\nNone\t007\nNA\t3.50\n2020-01-02\t"a, ""b""; é\nc"\n',
+    "clean.jsonl": JSONL,
+    "windows.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n\r\n"),
+    "number.jsonl": JSONL.replace('"3.50"', "3.50"),
+    "lines.json": JSONL,
+    "array.json": json.dumps(ROWS, indent=2),
+    "packed.csv.gz": CSV,
+}
+
+
+def write(folder, name, text):
+    (folder / name).write_bytes(gzip.compress(text.encode()) if name.endswith(".gz") else text.encode())
+    return folder / name
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("name", FILES)
+def test_files_as_people_save_them(tmp_path, name, streaming):
+    assert list(ColumnNames().apply(load_rows(write(tmp_path, name, FILES[name]), streaming=streaming))) == ROWS
+
+
+def test_parquet_folders_and_text(tmp_path):
+    Dataset.from_list(ROWS).to_parquet(tmp_path / "rows.parquet")
+    DatasetDict(test=Dataset.from_list(ROWS)).save_to_disk(tmp_path / "saved")
+    assert load_rows(tmp_path / "rows.parquet").to_list() == load_rows(tmp_path / "saved", "test").to_list() == ROWS
+    assert list(load_rows(write(tmp_path, "a.txt", "\ufeff one\r\n\r\ntwo\u2028too"))["text"]) == [
+        " one",
+        "two\u2028too",
+    ]
+    with pytest.raises(ValueError, match="splits are: test"):
+        load_rows(tmp_path / "saved")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.jsonl", '{"text": "a"}\n\n{"text": \n', r"a\.jsonl: line 3 is not valid JSON"),
+        ("a.jsonl", '"text"\n', "line 1 is not a JSON object"),
+        ("a.jsonl", '{"text": "a"}\n{"text": ["a"]}', "mixes kinds"),
+        ("a.csv", "prompt,completion\na,b\nc,d,e\n", r"a\.csv: line 3 has 3 cells"),
+        ("a.csv", 'prompt,completion\n"a,b\n', "broken quoting"),
+        ("a.csv", "text,text\na,b\n", "more than once"),
+        ("a.csv", "prompt,completion\n", "no rows"),
+        ("a.jsonl", "", "no rows"),
+        ("a.xlsx", "x", "Cannot tell the format"),
+    ],
+)
+def test_a_broken_file_is_named(tmp_path, name, text, message):
+    with pytest.raises(ValueError, match=message):
+        load_rows(write(tmp_path, name, text))
+
+
+def test_another_encoding_and_a_missing_file(tmp_path):
+    (tmp_path / "a.csv").write_text(CSV, encoding="utf-16")
+    with pytest.raises(ValueError, match="Save it as UTF-8"):
+        load_rows(tmp_path / "a.csv")
+    with pytest.raises(ValueError, match="no file or folder"):
+        load_rows("absent.jsonl")
+
+
+def test_flags_name_other_columns():
+    rows = Dataset.from_list([{"MR": "a", "answer": "b", "prompt": "unused"}])
+    named = ColumnNames(prompt_column="mr", completion_column="answer").apply(rows)
+    assert named.to_list() == [{"prompt": "a", "completion": "b"}]
+    with pytest.raises(ValueError, match=r"no column 'ref'.*MR, answer, prompt"):
+        ColumnNames(completion_column="ref").apply(rows)
+
+
+def turns(*contents):
+    return [{"role": ("user", "assistant")[i % 2], "content": content} for i, content in enumerate(contents)]
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt", "spans"),
+    [
+        ({"text": "One. Two."}, None, ("One.", "Two.")),
+        ({"prompt": "", "completion": 42}, "", ("42",)),
+        ({"messages": turns("Hi", "Hello")}, "Hi", ("Hello",)),
+        ({"messages": turns("a", "b", "c", "d")}, "user: a\nassistant: b\nuser: c", ("d",)),
+        ({"prompt": turns("Hi"), "completion": turns("", "Hello")[1:]}, "Hi", ("Hello",)),
+        ({"prompt": "p", "steps": ["One. Two.", "3"]}, "p", ("One. Two.", "3")),
+    ],
+)
+def test_row_formats(row, prompt, spans):
+    (example,) = read_examples([row], 4, 160)
+    assert (example.prompt, example.target.spans) == (prompt, spans)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([], "empty"),
+        ([{"text": " "}], "empty"),
+        ([{"question": "a", "prompt": "b"}], "present are: question, prompt"),
+        ([{"prompt": "a", "completion": "b"}, {"prompt": "a", "completion": None}], "Row 2: `completion` is missing"),
+        ([{"prompt": "a", "completion": " "}], "Row 1 has an empty completion"),
+        ([{"prompt": "a", "completion": "b", "steps": ["c"]}], "do not add up"),
+    ],
+)
+def test_bad_rows(rows, message):
+    with pytest.raises(ValueError, match=message):
+        read_examples(rows, 4, 160)
+
+
+@pytest.mark.parametrize(
+    ("answer", "choices"),
+    [
+        ("dog", ["cat", "dog"]),
+        ("B", ["cat", "dog"]),
+        (1, ["cat", "dog"]),
+        ("2", {"text": ["cat", "dog"], "label": ["1", "2"]}),
+    ],
+)
+def test_a_choice_by_text_letter_index_or_label(answer, choices):
+    rows = Dataset.from_list([{"answer": answer, "choices": choices}])
+    assert read_answers(rows, "It is {}.") == (["It is dog."], [["It is cat.", "It is dog."]])
+
+
+def test_answer_templates():
+    assert worded("{x}", r"\boxed{{}}") == r"\boxed{{x}}"
+    assert worded("The answer is 4.", "The answer is {answer}.") == "The answer is 4."
+    assert inferred_template(["4", "5", "6"], ["So 4.", "So 5.", "Six"]) == "So {}."
+    assert inferred_template(["4", "5"], ["Four", "So 5."]) is None
+    with pytest.raises(ValueError, match="exactly one"):
+        worded("4", "The answer is")
+
+
+def test_rows_that_share_a_key_are_held_out_together():
+    keys = [number // 3 for number in range(90)]
+    kept, held = hold_out(keys, 0.2, 100, seed=0)
+    assert (len(held), sorted(kept + held)) == (18, list(range(90)))
+    assert not {keys[i] for i in kept} & {keys[i] for i in held}
+
+
+def test_word_problems_are_right_evenly_mixed_and_unseen():
+    problems = word_problems(3000, 999)
+    assert not {row["prompt"] for row in problems["train"]} & {row["prompt"] for row in problems["test"]}
+    counts = [row["completion"].count("=") for row in problems["test"]]
+    assert [counts.count(n) for n in (1, 2, 3)] == [333] * 3
+    for row in problems["test"]:
+        total, *operands = (int(word) for word in row["prompt"].replace(".", " ").split() if word.isdigit())
+        for operand, step in zip(operands, row["completion"].split("\n")[:-1], strict=True):
+            result = total + operand if "+" in step else total - operand
+            assert step in (f"{total} + {operand} = {result}", f"{total} - {operand} = {result}")
+            total = result
+        assert row["completion"].endswith("\n" + row["answer"]) and row["answer"] == f"The answer is {total}."
