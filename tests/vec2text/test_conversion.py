@@ -98,6 +98,18 @@ def test_references_can_be_overridden_and_need_no_weights(pair, corrector, tmp_p
             convert_vec2text(*pair.paths, **moved | {name: tmp_path / "absent"})
 
 
+def test_hub_ids_are_read_from_the_cache(pair, corrector, tmp_path, monkeypatch):
+    pair.configure("hypothesizer", "corrector", model_name_or_path="someone/tiny-t5")
+    for name in ("hypothesizer", "corrector", "tiny-t5", GTR):
+        repository = tmp_path / "hub" / f"models--{(name if name == GTR else f'someone/{name}').replace('/', '--')}"
+        shutil.move(pair.root / name, repository / "snapshots" / ("0" * 40))
+        (repository / "refs").mkdir()
+        (repository / "refs" / "main").write_text("0" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert_same_weights(convert_vec2text("someone/hypothesizer", "someone/corrector"), corrector)
+
+
 def test_absent_embedder_weights_come_from_its_source(pair, corrector):
     rewrite(pair.paths[0], without("embedder."))
     assert_same_weights(convert_vec2text(*pair.paths), corrector)
@@ -179,6 +191,9 @@ def test_an_api_is_called_only_when_asked(pair, corrector, golden, targets, tmp_
         model.invert(targets, check_scale=False)
     assert model.invert(targets, check_scale=False, embedder=corrector.embed).texts == corrector.invert(targets).texts
     assert not requests
+    model.encoder.call_api = lambda texts: [[0.0, 1.0]] * len(texts)
+    with pytest.raises(ValueError, match=r"shape \(1, 768\)"):
+        model.embed("the dog")
     assert vec2text.invert_embeddings(targets, drop_in, 5) == golden.greedy_steps[5]
     assert sorted(requests) == sorted(
         {("text-embedding-ada-002", t) for step in golden.greedy_steps[:5] for t in step}

@@ -85,9 +85,10 @@ def test_skipping_cycles_gives_what_running_every_step_would(corrector, golden, 
 
 
 def test_attributes_that_user_code_touches(corrector, golden, targets):
-    inputs = corrector.embedder_tokenizer(golden.texts[:1], return_tensors="pt").to(corrector.device)
-    pooled = corrector.embedder(input_ids=inputs.input_ids).last_hidden_state.mean(1)
-    torch.testing.assert_close(pooled.cpu(), targets[:1], atol=1e-5, rtol=0)
+    inputs = corrector.embedder_tokenizer(golden.texts[:2], return_tensors="pt", padding=True).to(corrector.device)
+    states = corrector.embedder(**inputs).last_hidden_state
+    pooled = vec2text.models.model_utils.mean_pool(states, inputs.attention_mask)
+    torch.testing.assert_close(pooled.cpu(), targets[:2], atol=1e-5, rtol=0)
     assert corrector.tokenizer(golden.texts[0]).input_ids == [i for i in golden.tensors["labels"][0] if i >= 0]
     assert {parameter.dtype for parameter in corrector.parameters()} == {torch.float32}
 

@@ -13,7 +13,7 @@ from ..models.generation import evaluation_mode
 from ..models.hardware import default_device
 from ..models.vec2text import Vec2TextCorrector
 from ..models.vec2text.checks import checked_vectors, scale_mismatch
-from ..models.vec2text.conversion import VEC2TEXT_MAX_TOKENS, convert_vec2text
+from ..models.vec2text.conversion import convert_vec2text
 from ..models.vec2text.embedding import HypothesisEmbedder
 from ..models.vec2text.search import Candidate, Search
 from .models import CorrectorEncoderModel, InversionModel
@@ -29,6 +29,8 @@ GEN_KWARGS = {"early_stopping": False, "num_beams": 1, "do_sample": False, "no_r
 # vec2text overwrites these in every call, so changing them never had an effect.
 OVERWRITTEN_GEN_KWARGS = ("min_length", "max_length")
 MAX_STRING_TOKENS = 128
+# vec2text lets a text run to 128 tokens, and counts the decoder's start token among them.
+VEC2TEXT_MAX_TOKENS = 127
 
 
 def load_corrector(

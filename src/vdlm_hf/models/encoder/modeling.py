@@ -203,7 +203,10 @@ class SpanEncoder(LibraryModel):
                 "`model.encoder.call_api`: either is a function from a list of texts to their vectors."
             )
         texts = [self.tokenizer.decode(row, skip_special_tokens=True) for row in rows]
-        return torch.as_tensor(self.call_api(texts)).float().to(self.device)
+        vectors, shape = torch.as_tensor(self.call_api(texts)).float(), (len(texts), self.config.embedding_size)
+        if vectors.shape != shape or not vectors.isfinite().all():
+            raise ValueError(f"`call_api` must give finite numbers of shape {shape}. It gave {tuple(vectors.shape)}.")
+        return vectors.to(self.device)
 
     @torch.no_grad()
     def pooled(self, rows: Sequence[Sequence[int]]) -> torch.Tensor:

@@ -42,7 +42,7 @@ def _stamp(layers: Sequence[nn.Linear], dtype: torch.dtype) -> list[Any]:
 
 
 def gains_from_packing(layers: Sequence[Any], dtype: torch.dtype) -> bool:
-    # An adapter or a quantised layer computes something other than a product with its `weight`.
+    # A layer with an adapter computes something other than a product with its `weight`.
     if any(type(layer) not in (nn.Linear, FrozenLinear) for layer in layers):
         return False
     weight = layers[0].weight

@@ -15,6 +15,8 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 from transformers.utils import cached_file
 
+from ..generation import hub_options
+
 DEFAULT_SETTINGS = {
     "model_name_or_path": "t5-base",
     "embedder_model_name": "gtr_base",
@@ -33,7 +35,8 @@ def reading(what: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError, json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise ValueError(f"Cannot read {what}: {str(error).splitlines()[0]} {remedy}") from error
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise ValueError(f"Cannot read {what}: {cause}. {remedy}") from error
 
 
 def find_file(source: str, name: str, **options: Any) -> str | None:
@@ -92,12 +95,13 @@ class Checkpoint:
     hub_options: dict[str, Any]
 
     @classmethod
-    def from_pretrained(cls, source: str | Path, **hub_options: Any) -> Self:
-        source = str(source)
+    def from_pretrained(cls, source: str | Path, **kwargs: Any) -> Self:
+        """As in transformers, keywords say where files come from, or override the config."""
+        source, options = str(source), hub_options(kwargs)
         with reading(f"the {cls.role} {source}", "Give its folder or Hub id."):
-            if (path := cached_file(source, "config.json", **hub_options)) is None:
+            if (path := cached_file(source, "config.json", **options)) is None:
                 raise FileNotFoundError("It has no config.json.")
-            settings = DEFAULT_SETTINGS | read_json(path)
+            settings = DEFAULT_SETTINGS | read_json(path) | {k: v for k, v in kwargs.items() if k not in options}
         if (found := settings.get("architectures") or [cls.__name__]) != [cls.__name__]:
             raise ValueError(
                 f"{source} holds a {found[0]}, but the {cls.role} must be a {cls.__name__}. Give vec2text's "
@@ -105,7 +109,7 @@ class Checkpoint:
             )
         if unsupported := [name for name in UNSUPPORTED_SETTINGS if settings.get(name)]:
             raise ValueError(f"{source} was trained with {unsupported[0]}, which cannot be converted. Use another.")
-        return cls(source, SimpleNamespace(**settings), hub_options)
+        return cls(source, SimpleNamespace(**settings), options)
 
     def resolve(self, reference: str) -> str:
         """The folder that `reference` names inside or beside this checkpoint, if there is one."""

@@ -42,11 +42,12 @@ def checked_vectors(vectors: Any, encoder: Any, noun: str = "embedding") -> torc
 def scale_mismatch(targets: torch.Tensor, encoder: Any) -> str | None:
     """What shows that `targets` come from another pooling recipe than the encoder's, if anything does."""
     config, norms = encoder.config, targets.norm(dim=1)
-    normalised = (config.head or [])[-1:] == ["normalize"] and not config.latent_size
+    last_step = (config.head or [None])[-1]
+    normalised = last_step == "normalize" and not config.latent_size
     if not normalised and len(norms) and (norms - 1).abs().max() < UNIT_TOLERANCE:
         finding = "These embeddings are normalised to length 1, but this model inverts unnormalised ones"
-    elif config.latent_size:
-        # Whitening gives text unlike the training data any length at all.
+    elif config.latent_size or (isinstance(last_step, dict) and last_step["activation"] != "Tanh"):
+        # A fitted linear map can give the probe text, which is unlike its data, any length at all.
         return None
     else:
         expected = 1.0 if normalised else float(encoder.probe.float().norm())

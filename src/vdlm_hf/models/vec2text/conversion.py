@@ -23,8 +23,6 @@ from .modeling import Vec2TextCorrector
 
 Weights = dict[str, torch.Tensor]
 
-# vec2text lets a text run to 128 tokens, and counts the decoder's start token among them.
-VEC2TEXT_MAX_TOKENS = 127
 HYPOTHESIZER_PROJECTIONS = {"target": "embedding_transform"}
 CORRECTOR_PROJECTIONS = {
     "target": "embedding_transform_1",
@@ -79,7 +77,8 @@ def convert_vec2text(
         hypothesizer_repeat_tokens=repeats[0],
         corrector_repeat_tokens=repeats[1],
         tie_lm_head=not any(_has_own_head(weights) for _, weights in halves),
-        max_text_tokens=max(VEC2TEXT_MAX_TOKENS, second.config.max_seq_length),
+        # The pair has seen no text over its length, so one half as long again is a runaway.
+        max_text_tokens=second.config.max_seq_length * 3 // 2,
         max_seq_length=second.config.max_seq_length,
         ignore_hypothesis_embedding=second.config.corrector_ignore_hypothesis_embedding,
     )

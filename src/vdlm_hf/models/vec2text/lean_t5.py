@@ -116,6 +116,7 @@ class LeanT5:
 
     def __init__(self, t5: Any, max_tokens: int, dtype: torch.dtype | None = None) -> None:
         config = t5.config
+        dtype = None if torch.is_autocast_enabled(t5.device.type) else dtype
         self.max_tokens, self.heads, self.packed = max_tokens, (config.num_heads, config.d_kv), dtype is not None
         self.start_id, self.end_id = config.decoder_start_token_id, config.eos_token_id
         self.encoder, self.decoder = ([Block(b, dtype) for b in stack.block] for stack in (t5.encoder, t5.decoder))

@@ -1,5 +1,0 @@
-"""The two halves of a pair, whose `from_pretrained` results `load_corrector` accepts."""
-
-from ..models.vec2text.checkpoints import CorrectorEncoderModel, InversionModel
-
-__all__ = ["CorrectorEncoderModel", "InversionModel"]
