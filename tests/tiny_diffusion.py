@@ -12,11 +12,11 @@ PROMPT = "Ava has a red hat. What colour is it?"
 
 def masked_model():
     torch.manual_seed(0)
-    tokenizer = tiny.tiny_tokenizer()
+    tokenizer = tiny.tiny_tokenizer(framed=False)
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 32}
     model = SSMMDLM(SSMMDLMConfig(**sizes, **token_settings(tokenizer)), tokenizer).eval()
     for parameter in model.parameters():
-        torch.nn.init.normal_(parameter, std=0.3)
+        torch.nn.init.normal_(parameter, std=0.1)
     return model
 
 

@@ -7,12 +7,14 @@ A run's folder name selects its entry in `REFERENCE_RUNS`, and names its card. E
 
 import argparse
 import json
+import re
 from pathlib import Path
 
-from vdlm_hf.hub.cards import Run, render_card
+from vdlm_hf.hub.cards import Run, read_card, render_card
 from vdlm_hf.models.loading import load_model
-from vdlm_hf.trainers.run_folder import IDENTITY, METRICS
+from vdlm_hf.trainers.run_folder import METRICS
 
+SETTING_ROW = re.compile(r"^\| ([\w.]+) \| `([^`]*)` \|$", re.MULTILINE)
 # What a run's folder does not record: the title of its data, and a prompt in the form of that data.
 REFERENCE_RUNS = {
     "quickstart": (None, None),
@@ -31,8 +33,8 @@ REFERENCE_RUNS = {
 
 def card_of(folder: Path) -> str:
     title, prompt = REFERENCE_RUNS[folder.name]
-    settings = json.loads((folder / IDENTITY).read_bytes())
-    settings.pop("data")
+    # The run's own card is the only record of the settings that were chosen for it.
+    settings = {name: json.loads(value) for name, value in SETTING_ROW.findall(read_card(folder))}
     metrics = json.loads((folder / METRICS).read_bytes())
     run = Run(None if title is None else "", metrics, settings, dataset_title=title, example_prompt=prompt)
     return render_card(load_model(str(folder)), folder.name, run)

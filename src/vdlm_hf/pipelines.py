@@ -91,7 +91,7 @@ class DiffusionGenerationPipeline(BatchPipeline):
 
     def _forward(self, prompts: list[Any], batch_number: int, **options: Any) -> list[list[dict[str, Any]]]:
         if isinstance(self.network, VDLMForLatentDiffusion):
-            output = self.network.generate(prompts, render=True, **options)
+            output: Any = self.network.generate(prompts, render=True, **options)
             return [[{"generated_text": t, "steps": s}] for t, s in zip(output.texts, output.steps, strict=True)]
         seed = options.get("seed", options.get("generation_config", self.network.generation_config).seed)
         # With one seed for every batch, a repeated prompt would repeat its sample.

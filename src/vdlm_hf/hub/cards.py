@@ -18,7 +18,6 @@ from .stamp import is_edited, stamped, unstamped
 logger = logging.getLogger(__name__)
 
 CARD_NAME = "README.md"
-WORD_PROBLEM = "Ava has 3 pens. She buys 4 more. How many pens does Ava have now?"
 TAGS = {
     "vdlm": ["vdlm", "latent-diffusion"],
     "vec2text_corrector": ["vec2text", "embedding-inversion"],
@@ -31,8 +30,8 @@ MEANINGS = {
     "bleu": "Lower-cased corpus sacreBLEU, 0 to 100, with references grouped by prompt",
     "loss": "The training objective, on the evaluation rows",
 }
-# Trainers report these beside their scores. They describe the data or the hardware, not the model.
-NOT_A_SCORE = re.compile(r"(^|_)(rows|runtime|seconds|per_second|epoch|step|time|flos)$")
+# Runs report these beside their scores. They describe the data or the hardware, not the model.
+NOT_A_SCORE = re.compile(r"(^|_)(rows|spans|runtime|seconds|per_second|epoch|step|time|flos)$")
 
 
 @dataclass
@@ -42,7 +41,7 @@ class Run:
     Args:
         dataset_name: A Hub id or a path. `None` means the built-in word problems; "", that it was not recorded.
         dataset_title: What to call a data set that is not on the Hub.
-        example_prompt: The prompt of the usage snippet.
+        example_prompt: The prompt of a planner's usage snippet.
     """
 
     dataset_name: str | None = ""
@@ -89,7 +88,6 @@ def addressed_to(card: str, repo_id: str) -> str:
 
 def with_metadata(card: str, *, tags: str | list[str] | None = None, **fields: Any) -> str:
     """The card with further tags, and with other fields set. A generated card stays one."""
-    fields = {name: value for name, value in fields.items() if value is not None}
     if not tags and not fields:
         return card
     text = unstamped(card)
@@ -141,7 +139,6 @@ def render_card(model: Any, name: str, run: Run) -> str:
         meanings=MEANINGS,
         settings=list(public_settings(run.settings)),
         sampler=list(public_settings(asdict(model.generation_config))),
-        prompt=run.example_prompt or (WORD_PROBLEM if run.dataset_name is None else None),
         versions={package: version(package) for package in ("vdlm_hf", "transformers", "torch")},
     )
     return stamped(text)

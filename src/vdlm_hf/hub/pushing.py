@@ -91,8 +91,10 @@ def _unchanged_source(model: Any, saved: Path, token: str | bool | None) -> Path
     """The folder that `model` was loaded from, if the card and scores there still describe it."""
     source = Path(model.name_or_path)
     if hub_id(model.name_or_path):
-        card = cached_file(model.name_or_path, CARD_NAME, token=token, _raise_exceptions_for_missing_entries=False)
-        source = Path(card).parent if card else source
+        # These land in the cache beside the weights, unless the repository has moved on since those were loaded.
+        options = {"token": token, "_raise_exceptions_for_missing_entries": False}
+        card_path, _ = (cached_file(model.name_or_path, name, **options) for name in (CARD_NAME, METRICS))
+        source = Path(card_path).parent if card_path else source
     if not model.name_or_path or not (card := read_card(source)):
         return None
     weights = list(find_files(saved, (*WEIGHTS, *ADAPTER)))

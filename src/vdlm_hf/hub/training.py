@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import fields
@@ -16,7 +16,7 @@ from transformers import Trainer, TrainingArguments
 from transformers.utils import PushInProgress
 
 from .cards import CARD_NAME, Run, render_card, save_card, with_metadata
-from .files import find_files
+from .files import PUBLISHED, find_files
 from .pushing import push_folder
 
 logger = logging.getLogger(__name__)
@@ -46,6 +46,12 @@ class SharingTrainer(Trainer):
     dataset_name: str | None = ""
     eval_dataset_name: str | None = None
     push_in_progress: Any
+    _model_name: str | None = None
+    _card_metadata: dict[str, Any] = {}
+
+    def whole_model(self) -> Any:
+        """What is shared in place of `self.model`, if that would not be of use alone."""
+        return None
 
     def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
         if self.args.hub_strategy in ("checkpoint", "all_checkpoints"):
@@ -62,9 +68,12 @@ class SharingTrainer(Trainer):
     ) -> None:
         """Write the card to `output_dir`, unless a person has edited the one that is there."""
         self.dataset_name = dataset_name or self.dataset_name
+        # Remembered, since every later save writes the card again.
+        self._model_name = model_name or self._model_name
+        given = {"tags": tags, "license": license, "language": language}
+        self._card_metadata = self._card_metadata | {name: value for name, value in given.items() if value}
         if self.args.should_save:
-            card = with_metadata(self._card(model_name), tags=tags, license=license, language=language)
-            save_card(card, self.args.output_dir)
+            save_card(self._card(), self.args.output_dir)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = output_dir or self.args.output_dir
@@ -98,7 +107,8 @@ class SharingTrainer(Trainer):
             self.init_hf_repo(token=token, private=private)
         self._finish_current_push()
         push = self._upload(commit_message, token, revision, replace_card=replace_card)
-        return push(self.args.output_dir) if blocking else self._in_background(push, self.args.output_dir)
+        folder = self.args.output_dir
+        return push(folder) if blocking else self._in_background(push, partial(_copy_published, folder))
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         if not self.is_world_process_zero() or self.args.hub_strategy == "end":
@@ -106,27 +116,31 @@ class SharingTrainer(Trainer):
         if self.args.hub_always_push:
             self._finish_current_push()
         if self.push_in_progress is None or self.push_in_progress.is_done():
-            save_card(self._card(), checkpoint_folder)
             push = self._upload(f"Training in progress, step {self.state.global_step}")
-            self._in_background(push, checkpoint_folder)
+            self._in_background(push, partial(self._copy_checkpoint, checkpoint_folder))
+
+    def _copy_checkpoint(self, checkpoint_folder: str, copy: str) -> None:
+        if (whole := self.whole_model()) is None:
+            _copy_published(checkpoint_folder, copy)
+        else:
+            whole.save_pretrained(copy)
+        save_card(self._card(), copy)
 
     def _upload(self, message: str | None, token: str | None = None, revision: str | None = None, **more: Any) -> Any:
-        where = {"token": token or self.args.hub_token, "revision": revision or self.args.hub_revision}
-        return partial(push_folder, repo_id=self.hub_model_id, commit_message=message, **where, **more)
+        more |= {"token": token or self.args.hub_token, "revision": revision or self.args.hub_revision}
+        return partial(push_folder, repo_id=self.hub_model_id, commit_message=message, **more)
 
-    def _in_background(self, push: Any, folder: str) -> Future:
-        # A copy, since training may overwrite or rotate the folder meanwhile.
+    def _in_background(self, push: Callable[[str], Any], fill: Callable[[str], None]) -> Future:
+        # From a copy, since training may overwrite or delete the original meanwhile.
         copy = TemporaryDirectory()
-        for name, path in (find_files(folder) | find_files(folder, (CARD_NAME,))).items():
-            Path(copy.name, name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, Path(copy.name, name))
+        fill(copy.name)
 
         def upload() -> Any:
             with copy:
                 try:
                     return push(copy.name)
                 except Exception as error:
-                    logger.warning("An upload of %s failed, and the local files are intact: %s", folder, error)
+                    logger.warning("An upload failed, and the local files are intact: %s", error)
                     raise
 
         job = HfApi().run_as_future(upload)
@@ -142,14 +156,15 @@ class SharingTrainer(Trainer):
         if before is not None and path.read_bytes() != before:
             path.write_bytes(before)
 
-    def _card(self, name: str | None = None) -> str:
+    def _card(self) -> str:
         args, stock = self.args, {field.name for field in fields(TrainingArguments)}
         shown = [*STOCK_SETTINGS, *(field.name for field in fields(args) if field.name not in stock)]
         settings = {"trainer": type(self).__name__, "steps": self.state.global_step, "processes": args.world_size}
         settings |= {name: getattr(args, name) for name in shown} | {"eval_dataset_name": self.eval_dataset_name}
-        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        name = name or Path(args.hub_model_id or Path(args.output_dir).resolve()).name
-        return render_card(model, name, Run(self.dataset_name, self._current_scores(), settings))
+        model = self.whole_model() or self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        name = self._model_name or Path(args.hub_model_id or Path(args.output_dir).resolve()).name
+        card = render_card(model, name, Run(self.dataset_name, self._current_scores(), settings))
+        return with_metadata(card, **self._card_metadata)
 
     def _current_scores(self) -> dict[str, Any]:
         """What was measured on the weights as they are now, and not at an earlier step."""
@@ -158,3 +173,9 @@ class SharingTrainer(Trainer):
         step = state.best_global_step if best_is_loaded else state.global_step
         entries = [entry for entry in state.log_history if entry["step"] == step]
         return {name: value for entry in entries for name, value in entry.items() if name.startswith("eval_")}
+
+
+def _copy_published(folder: str, copy: str) -> None:
+    for name, path in find_files(folder, (*PUBLISHED, CARD_NAME)).items():
+        Path(copy, name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, Path(copy, name))

@@ -47,6 +47,5 @@ def _charts(history: list[dict[str, Any]]) -> list[Chart]:
             if isinstance(value, int | float) and not name.endswith(NOT_CURVES):
                 split = "eval" if name.startswith("eval_") else "train"
                 figures[name.removeprefix("eval_")][split].append((entry["step"], value))
-    # The optimiser's figures come last.
-    names = sorted(figures, key=lambda name: name in ("grad_norm", "learning_rate"))
+    names = sorted(figures, key=lambda name: (name != "loss", name in ("grad_norm", "learning_rate")))
     return [line_chart(name, figures[name]) for name in names]
