@@ -8,6 +8,7 @@ COMMANDS = {
     "train": "train a planner and a renderer, and score them",
     "generate": "generate text from one prompt or a file of prompts",
     "invert": "turn embeddings back into text",
+    "evaluate": "score a model, or a file of predictions, on a benchmark or your own rows",
     "convert": "convert a vec2text or MDLM checkpoint",
     "push": "upload a model or adapter to the Hub, with its card",
 }

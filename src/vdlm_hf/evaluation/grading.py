@@ -1,0 +1,123 @@
+"""From one text a row to a task's scores."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean, stdev
+
+from tqdm.auto import tqdm
+
+from .answers import chosen_options, last_span, same_words
+from .execution import runs_to_the_end
+from .metrics import bleu, match_rate
+from .problems import Problem
+from .restaurants import distinct_share, slot_accuracy
+
+BLEU_PARTS = 20
+
+
+@dataclass
+class Grades:
+    """`score` is `metric` from 0 to 1. `correct` has an entry a row, unless the metric is of the whole corpus."""
+
+    metric: str
+    score: float
+    stderr: float | None
+    metrics: dict[str, float] = field(default_factory=dict)
+    correct: list[bool] | None = None
+    chance: float | None = None
+
+
+Grader = Callable[[Sequence[Problem], Sequence[str]], Grades]
+
+
+def standard_error(values: Sequence[float]) -> float | None:
+    return stdev(map(float, values)) / len(values) ** 0.5 if len(values) > 1 else None
+
+
+def _share(metric: str, correct: list[bool], chance: float | None = None, **metrics: float) -> Grades:
+    return Grades(metric, fmean(correct), standard_error(correct), {metric: fmean(correct)} | metrics, correct, chance)
+
+
+def _guessing(problems: Sequence[Problem]) -> tuple[float, float]:
+    """The scores of answering with a random row's answer, and with the commonest one, within each group."""
+    answers: dict[str, Counter[str]] = defaultdict(Counter)
+    for problem in problems:
+        answers[problem.group][problem.answer] += 1
+    at_random = fmean(answers[p.group][p.answer] / answers[p.group].total() for p in problems)
+    return at_random, sum(max(counts.values()) for counts in answers.values()) / len(problems)
+
+
+def by_answer(is_right: Callable[[Problem, str], bool]) -> Grader:
+    def grade(problems: Sequence[Problem], texts: Sequence[str]) -> Grades:
+        chance, commonest = _guessing(problems)
+        correct = [is_right(problem, text) for problem, text in zip(problems, texts, strict=True)]
+        return _share("accuracy", correct, chance, commonest_answer_accuracy=commonest)
+
+    return grade
+
+
+def by_option(problems: Sequence[Problem], texts: Sequence[str]) -> Grades:
+    chosen = chosen_options(problems, texts)
+    correct = [option == problem.answer for problem, option in zip(problems, chosen, strict=True)]
+    chance = fmean(problem.choices.count(problem.answer) / len(problem.choices) for problem in problems)
+    return _share("accuracy", correct, chance, no_option_named=chosen.count(None) / len(chosen))
+
+
+def by_running(problems: Sequence[Problem], texts: Sequence[str], seconds: float, megabytes: int) -> Grades:
+    programs = [f"{problem.prompt}{text}\n\n{problem.tests}\n" for problem, text in zip(problems, texts, strict=True)]
+    progress = tqdm(programs, desc="Running tests", disable=None)
+    return _share("pass@1", [runs_to_the_end(program, seconds, megabytes) for program in progress])
+
+
+def _columns(problems: Sequence[Problem]) -> tuple[list[str], list[str]]:
+    return [problem.prompt for problem in problems], [problem.reference for problem in problems]
+
+
+def as_descriptions(problems: Sequence[Problem], texts: Sequence[str]) -> Grades:
+    prompts, references = _columns(problems)
+    text_of = dict(zip(prompts, texts, strict=True))
+    # BLEU is no mean over rows, so its error comes from the spread between disjoint parts of the prompts.
+    part_of, parts = {prompt: place % BLEU_PARTS for place, prompt in enumerate(text_of)}, defaultdict(list)
+    for row in zip(prompts, references, texts, strict=True):
+        parts[part_of[row[0]]].append(row)
+    stderr = standard_error([bleu(*zip(*rows, strict=True)) / 100 for rows in parts.values()])
+    written = list(text_of.values())
+    metrics = {
+        "bleu": min(bleu(prompts, references, texts), 100.0),
+        "slot_accuracy": slot_accuracy(list(text_of), written),
+        "slot_accuracy_of_references": slot_accuracy(prompts, references),
+        "distinct_1": distinct_share(written, 1),
+        "distinct_2": distinct_share(written, 2),
+        "distinct_texts": len(set(written)) / len(written),
+    }
+    return Grades("bleu", metrics["bleu"] / 100, stderr, metrics)
+
+
+def token_f1(reference: str, text: str) -> float:
+    wanted, written = Counter(reference.split()), Counter(text.split())
+    return 2 * (wanted & written).total() / total if (total := wanted.total() + written.total()) else 1.0
+
+
+def as_inversions(problems: Sequence[Problem], texts: Sequence[str]) -> Grades:
+    prompts, references = _columns(problems)
+    pairs = list(zip(references, texts, strict=True))
+    f1 = fmean(token_f1(reference, text) for reference, text in pairs)
+    correct = [reference.strip() == text.strip() for reference, text in pairs]
+    return _share("exact_match", correct, bleu=bleu(prompts, references, texts), token_f1=f1)
+
+
+def as_completions(problems: Sequence[Problem], texts: Sequence[str]) -> Grades:
+    """The score is of the option if rows have `choices`, of the last span if they have `answer`, else of the text."""
+    if problems[0].choices:
+        return by_option(problems, texts)
+    prompts, references = _columns(problems)
+    pairs, exact = list(zip(problems, texts, strict=True)), match_rate(prompts, references, texts)
+    metrics = {"exact_match": exact, "bleu": bleu(prompts, references, texts)}
+    if problems[0].answer:
+        # `answer` may be a whole span, "The answer is 9.", or only the 9.
+        correct = [last_span(text) == last_span(p.answer) or same_words(p, text) for p, text in pairs]
+        return _share("answer_accuracy", correct, _guessing(problems)[0], **metrics)
+    metrics["answer_accuracy"] = match_rate(prompts, [*map(last_span, references)], [*map(last_span, texts)])
+    accepted = set(zip(prompts, references, strict=True))
+    return _share("exact_match", [(problem.prompt, text) in accepted for problem, text in pairs], None, **metrics)

@@ -1,0 +1,47 @@
+"""Problems from a user's own rows."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..data.columns import ColumnNames, describe_columns
+from ..data.examples import as_text, prompt_and_completion
+from ..data.reading import Row, load_rows
+from ..data.splitting import split_text
+from .problems import Problem
+
+# Tried in this order. `ref` is E2E's.
+TEXT_COLUMNS = ("text", "completion", "ref")
+
+
+def completion_problems(data: str | Path, split: str, columns: ColumnNames) -> list[Problem]:
+    dataset = columns.apply(load_rows(data, split))
+    if not {"prompt", "messages"} & set(dataset.column_names):
+        raise ValueError(f"There is no `prompt` column; name it with --prompt_column. {describe_columns(dataset)}")
+    problems = [_completion_problem(row, number) for number, row in enumerate(dataset.to_list(), 1)]
+    if len({(bool(problem.answer), bool(problem.choices)) for problem in problems}) > 1:
+        raise ValueError(f"Only some rows of {data} have `answer` or `choices`. Fill them in, or split the file.")
+    return problems
+
+
+def _completion_problem(row: Row, number: int) -> Problem:
+    prompt, cell = prompt_and_completion(row, number)
+    answer = "" if row.get("answer") is None else as_text(row["answer"], "answer", number)
+    reference = answer if cell is None and answer else as_text(cell, "completion", number)
+    if not reference.strip():
+        raise ValueError(f"Row {number} has an empty completion. Fill it in, or remove that row.")
+    if choices := row.get("choices") or ():
+        answer = answer or reference
+        if not isinstance(choices, list) or answer not in choices:
+            raise ValueError(f"Row {number}: `choices` must be a list of texts that holds its `answer`. Repair it.")
+    return Problem(prompt or "", reference, answer, tuple(choices))
+
+
+def read_texts(data: str | Path, split: str, columns: ColumnNames, bounds: Sequence[int] | None) -> list[str]:
+    """Each row's text; or, given the least and most characters of a span, the distinct spans of them all."""
+    dataset = columns.apply(load_rows(data, split))
+    if (name := next((name for name in TEXT_COLUMNS if name in dataset.column_names), None)) is None:
+        raise ValueError(f"There is no `text` column; name it with --text_column. {describe_columns(dataset)}")
+    texts = [as_text(cell, name, number) for number, cell in enumerate(dataset[name][:], 1)]
+    if bounds is None:
+        return texts
+    return list(dict.fromkeys(span for text in texts for span in split_text(text, *bounds).spans))

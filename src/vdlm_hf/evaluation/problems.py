@@ -1,0 +1,73 @@
+"""One row of any task, and how worked examples are put before it."""
+
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+ANSWER_SPAN = "The answer is {}."
+
+
+@dataclass(frozen=True)
+class Problem:
+    """
+    Args:
+        reference: A text that gets full marks.
+        answer: What a text's answer is compared with. In multiple choice, one of `choices`.
+        labels: The data's own names for the choices, where they are not A, B, C...
+        group: A subject or subtask. It gets a score of its own, and supplies the worked examples.
+        preamble: Instructions that come before any worked example.
+        tests: Code that raises unless the prompt's function is right.
+    """
+
+    prompt: str
+    reference: str
+    answer: str = ""
+    choices: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
+    group: str = ""
+    preamble: str = ""
+    tests: str = ""
+
+    @property
+    def question(self) -> tuple[str, tuple[str, ...]]:
+        """All that a model is shown. Rows that share it are answered once."""
+        return self.prompt, self.choices
+
+
+def distinct_questions(problems: Sequence[Problem]) -> list[Problem]:
+    """The first row of each question."""
+    first: dict[object, Problem] = {}
+    for problem in problems:
+        first.setdefault(problem.question, problem)
+    return list(first.values())
+
+
+def continuation(prompt: str, text: str) -> str:
+    """`text` as it follows `prompt`."""
+    return f" {text}" if prompt[-1:].strip() else text
+
+
+def with_shots(
+    problems: Sequence[Problem], pool: Sequence[Problem], count: int, seed: int, in_order: bool
+) -> list[Problem]:
+    """Each problem with its whole prompt. Examples come from its group, if `pool` has groups, and are never itself."""
+    by_group = defaultdict(list)
+    for example in pool:
+        by_group[example.group].append(example)
+    prompted = []
+    for problem in problems:
+        others = [shot for shot in by_group.get(problem.group) or by_group[""] if shot.prompt != problem.prompt]
+        if len(others) < count:
+            raise ValueError(
+                f"{count} worked examples are needed, but {problem.group or 'the data'} has {len(others)}. "
+                "Lower --num_fewshot, or name a file of examples with --fewshot_data."
+            )
+        shots = others[:count] if in_order else random.Random(f"{seed} {problem.prompt}").sample(others, count)
+        worked = "".join(f"{shot.prompt}{continuation(shot.prompt, shot.reference)}\n\n" for shot in shots)
+        prompted.append(replace(problem, prompt=problem.preamble + worked + problem.prompt, preamble=""))
+    return prompted
+
+
+def cut_at(text: str, stops: Sequence[str]) -> str:
+    return text[: min((text.index(stop) for stop in stops if stop and stop in text), default=len(text))]

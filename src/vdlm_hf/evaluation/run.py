@@ -1,0 +1,179 @@
+"""`evaluate`: score a model, or texts that were written elsewhere, on a task."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from importlib.metadata import distributions
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from ..data.examples import as_text
+from ..data.reading import load_rows
+from ..models.generation import evaluation_mode
+from ..models.hardware import default_device
+from ..models.loading import load_model
+from .answering import Record, answerer_for
+from .card import add_to_card, require_generated_card
+from .diagnosis import Diagnosis
+from .grading import Grades, standard_error
+from .journal import Journal, digest, weights_digest
+from .options import EvaluationOptions
+from .posing import PosedTask, pose, require_runnable
+from .problems import Problem, distinct_questions
+
+PACKAGES = ("vdlm_hf", "lm_eval", "math_verify", "sacrebleu", "transformers", "torch")
+
+
+@dataclass
+class Evaluation:
+    """`results` is what the command prints. `predictions` has an entry for each row."""
+
+    results: dict[str, Any]
+    predictions: list[Record]
+
+    @property
+    def score(self) -> float:
+        return self.results["score"]
+
+
+def evaluate(
+    model: Any = None,
+    task: str = "file",
+    data: str | Path | None = None,
+    *,
+    predictions: str | Path | Sequence[str] | None = None,
+    **options: Any,
+) -> Evaluation:
+    """
+    Args:
+        model: One of the three models, or the folder or Hub id of one or of a PEFT adapter.
+        data: A file or the data set's folder. Default: the benchmark's copy on the Hub.
+        predictions: Instead of a model: texts in the data's order, or a file with a `text` column.
+        options: The fields of `EvaluationOptions`. Any other keyword is a generation setting of the model.
+    """
+    own = EvaluationOptions(**{f.name: options.pop(f.name) for f in fields(EvaluationOptions) if f.name in options})
+    if (model is None) == (predictions is None):
+        raise ValueError("Give either a model or --predictions.")
+    require_runnable(task, data, own)
+    if predictions is None:
+        return _evaluate_model(model, task, data, own, options)
+    if needs_model := [*options, *(name for name in ("diagnose", "update_card") if getattr(own, name))]:
+        raise ValueError(f"`{needs_model[0]}` is no option for scoring --predictions. Leave it out, or give a model.")
+    posed, journal = pose(task, data, own, None), Journal(own.output_dir)
+    texts = _given_texts(predictions, posed)
+    protocol = _protocol(task, posed, own) | {"method": "predictions", "num_fewshot": own.num_fewshot}
+    with journal.claimed(protocol | {"predictions_digest": digest(texts)}):
+        evaluation = _graded(posed, [{"text": text} for text in texts], protocol, data)
+        journal.finish(evaluation.results, evaluation.predictions)
+    return evaluation
+
+
+def _evaluate_model(
+    source: Any, task: str, data: str | Path | None, options: EvaluationOptions, overrides: dict[str, Any]
+) -> Evaluation:
+    if options.update_card:
+        require_generated_card(source)
+    is_named = isinstance(source, str | Path)
+    model = load_model(str(source), options.revision).to(options.device or default_device()) if is_named else source
+    # A `PeftModel` holds its adapters inside the model that it wraps.
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    posed, journal = pose(task, data, options, model), Journal(options.output_dir)
+    answerer = answerer_for(
+        model,
+        overrides,
+        options.seed,
+        inverting=task == "inversion",
+        choosing=bool(posed.problems[0].choices),
+        stops=posed.stops,
+        answer_template=options.answer_template,
+    )
+    answerer.check(posed.problems)
+    diagnosis = Diagnosis(answerer, posed.all_rows) if options.diagnose else None
+    protocol = _protocol(task, posed, options) | {
+        "method": answerer.method,
+        "answer_template": options.answer_template,
+        "settings": answerer.settings,
+        "weights_digest": weights_digest(model),
+    }
+    with journal.claimed(protocol), evaluation_mode(model):
+        records = journal.answers("model", posed.problems, answerer, answerer.rows_at_once)
+        evaluation = _graded(posed, records, protocol, data)
+        evaluation.results["model"] = str(source) if is_named else model.name_or_path
+        if diagnosis:
+            evaluation.results["diagnosis"] = diagnosis.run(posed.problems, records, posed.grade, journal)
+        journal.finish(evaluation.results, evaluation.predictions)
+    if options.update_card:
+        add_to_card(model, source, evaluation.results)
+    return evaluation
+
+
+def _protocol(task: str, posed: PosedTask, options: EvaluationOptions) -> dict[str, Any]:
+    """All that decides the answers. Data counts by its content, so that moving it changes nothing."""
+    return {
+        "task": task,
+        "hub_id": posed.hub_id,
+        "split": options.split,
+        "limit": options.limit,
+        "rows_digest": digest([(problem.reference, problem.choices) for problem in posed.problems]),
+        "prompts_digest": digest([problem.prompt for problem in posed.problems]),
+        "num_fewshot": posed.num_fewshot,
+        "seed": options.seed,
+    }
+
+
+def _given_texts(predictions: str | Path | Sequence[str], posed: PosedTask) -> list[str]:
+    """One text for each problem, from one for each row or for each distinct question."""
+    cells: Sequence[Any] = predictions  # type: ignore[assignment]
+    if isinstance(predictions, str | Path):
+        if not Path(predictions).expanduser().is_file() or "text" not in (rows := load_rows(predictions)).column_names:
+            raise ValueError(f'{predictions} must be a file with a line such as {{"text": "..."}} for each row.')
+        cells = rows["text"][:]
+    texts = [as_text(cell, "text", number) for number, cell in enumerate(cells, 1)]
+    problems, questions = posed.problems, distinct_questions(posed.problems)
+    if len(texts) == len(problems):
+        return texts
+    if len(texts) == len(questions):
+        text_of = {problem.question: text for problem, text in zip(questions, texts, strict=True)}
+        return [text_of[problem.question] for problem in problems]
+    distinct = f" ({len(questions)} distinct prompts)" if len(questions) < len(problems) else ""
+    raise ValueError(
+        f"There are {len(texts)} predictions for {len(problems)} rows{distinct}. Give one each, in the data's order."
+    )
+
+
+def _graded(posed: PosedTask, records: list[Record], protocol: dict[str, Any], data: str | Path | None) -> Evaluation:
+    problems = posed.problems
+    grades = posed.grade(problems, [record["text"] for record in records])
+    if "cosine" in records[0]:
+        grades.metrics["cosine"] = fmean(record["cosine"] for record in records)
+    results = {
+        "task": protocol["task"],
+        "metric": grades.metric,
+        "score": grades.score,
+        "stderr": grades.stderr,
+        "chance": grades.chance,
+        "rows": len(problems),
+        "questions": len(distinct_questions(problems)),
+        "seed": protocol["seed"],
+        "metrics": grades.metrics,
+        "groups": _group_scores(problems, grades),
+        "data": posed.hub_id or str(data),
+        "protocol": protocol,
+        "versions": {name: found.version for name in PACKAGES for found in distributions(name=name)},
+    }
+    predictions = [
+        {"prompt": problem.prompt, "reference": problem.reference} | record
+        for problem, record in zip(problems, records, strict=True)
+    ]
+    for prediction, is_correct in zip(predictions, grades.correct or (), strict=False):
+        prediction["correct"] = is_correct
+    return Evaluation(results, predictions)
+
+
+def _group_scores(problems: Sequence[Problem], grades: Grades) -> dict[str, Any]:
+    groups = defaultdict(list)
+    for problem, is_correct in zip(problems, grades.correct or (), strict=False):
+        if problem.group:
+            groups[problem.group].append(is_correct)
+    return {name: {"score": fmean(c), "stderr": standard_error(c), "rows": len(c)} for name, c in groups.items()}

@@ -1,0 +1,39 @@
+"""Print a benchmark's rows as JSON Lines for `vdlm train`, with the prompts of `vdlm evaluate --num_fewshot 0`.
+
+python utils/prepare_data.py babi qa2_train.txt.gz > train.jsonl
+"""
+
+import argparse
+import json
+import sys
+from typing import Any
+
+from vdlm_hf.evaluation.problems import ANSWER_SPAN, Problem
+from vdlm_hf.evaluation.tasks import BENCHMARKS
+
+
+def training_row(problem: Problem) -> dict[str, Any]:
+    row: dict[str, Any] = {"prompt": problem.prompt, "completion": problem.reference}
+    if problem.choices:
+        # An option is compared whole with the last span, so `steps` keeps it from being split.
+        return row | {"steps": [problem.reference], "answer": problem.answer, "choices": problem.choices}
+    return row | {"answer": ANSWER_SPAN.format(problem.answer)} if problem.answer else row
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=["babi", "gsm8k", "arc_challenge", "piqa", "e2e"])
+    parser.add_argument("path", nargs="?", help="a file or the data set's folder (default: the Hub's copy)")
+    parser.add_argument("--split", default="train", help="the split of a folder or of the Hub's copy")
+    args = parser.parse_args()
+    benchmark = BENCHMARKS[args.task]
+    try:
+        problems = benchmark.prompted(benchmark.load(args.path, args.split), num_fewshot=0)
+    except (ValueError, OSError) as error:
+        sys.exit(str(error))
+    for problem in problems:
+        print(json.dumps(training_row(problem)))
+
+
+if __name__ == "__main__":
+    main()
