@@ -6,6 +6,9 @@ import torch
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModel, PreTrainedTokenizerFast
 
+from vdlm_hf import SSMMDLM, SSMMDLMConfig
+from vdlm_hf.models.ssm_mdlm.prompts import token_settings
+
 NAMES = ["Ava", "Ben", "Cy", "Di", "Eli", "Flo"]
 COLOURS = ["red", "blue", "green", "pink"]
 THINGS = ["cup", "hat", "pen", "box"]
@@ -43,6 +46,17 @@ def tiny_encoder_folder(folder, kind="bert", seed=0):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def tiny_ssm():
+    """Random weights throughout: a fresh model's zero gates would hide most of the network from a test."""
+    torch.manual_seed(0)
+    tokenizer = tiny_tokenizer(framed=False)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 32}
+    model = SSMMDLM(SSMMDLMConfig(**sizes, **token_settings(tokenizer), dropout=0.0), tokenizer)
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return model
 
 
 def colour_rows():

@@ -6,6 +6,7 @@ Importing this package registers its three models with `AutoConfig` and `AutoMod
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from . import hub, pipelines  # They supply push_to_hub, and register the pipeline tasks.
 from .models.encoder import SpanEncoder
 from .models.ssm_mdlm import SSMMDLM, SSMMDLMConfig
 from .models.vdlm import VDLMConfig, VDLMForLatentDiffusion
@@ -51,6 +52,8 @@ __all__ = [
     "VDLMGenerationConfig",
     "Vec2TextConfig",
     "Vec2TextCorrector",
+    "hub",
+    "pipelines",
 ]
 
 

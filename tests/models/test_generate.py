@@ -87,7 +87,7 @@ def test_the_seed_fixes_the_random_order(model):
 
 def test_prompt_keys_are_computed_once(model):
     calls = []
-    model.planner.layers[0].cross_attn.k_proj.register_forward_hook(lambda *_: calls.append(1))
+    model.planner.prompt_memories[0].k_proj.register_forward_hook(lambda *_: calls.append(1))
     model.generate(PROMPTS, num_revisions=2)
     assert len(calls) == 1
 

@@ -115,6 +115,7 @@ class EncodingCache:
         def is_whole(path: Path, size: int) -> bool:
             return path.is_file() and path.stat().st_size == size * dtype.itemsize
 
+        device = torch.device(self.encoder.backbone_device or self.encoder.device)
         # Each process starts with its own share, then waits at the locks of the others' shares.
         state = PartialState() if PartialState._shared_state else None
         own = shards[state.process_index :: state.num_processes] if state else []
@@ -124,7 +125,7 @@ class EncodingCache:
         ):
             with FileLock(path.with_suffix(".lock")):
                 if not is_whole(path, size):
-                    with torch.autocast(self.encoder.backbone.device.type, torch.bfloat16, enabled=self.bf16):
+                    with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16):
                         _write_atomically(path, encode([ids[i] for i in indices]).to("cpu", dtype))
         rows = CachedRows(len(ids))
         for path, indices, size in shards:

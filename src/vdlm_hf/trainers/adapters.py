@@ -12,7 +12,7 @@ from .options import option
 # By model type: what gets an adapter, what is small enough to train in full, and what must never be adapted.
 ADAPTER_DEFAULTS = {
     "vdlm": {
-        "target_modules": r"planner\.(layers|prompt_reader)\..*_proj",
+        "target_modules": r"planner\.(layers|prompt_reader|prompt_memories)\..*_proj",
         "modules_to_save": [
             *("latent_head", "stop_head", "separator_head", "confidence_up_head", "confidence_head"),
             *("mask_embedding", "slot_embedding"),

@@ -1,5 +1,6 @@
 """Training arguments that every trainer shares."""
 
+import os
 from dataclasses import dataclass, field
 
 import torch
@@ -28,6 +29,11 @@ class StageArguments(TrainingArguments):
         super().__post_init__()
         # Every process reads a stream itself. Dispatching from one cannot send lists, or batches of unequal width.
         self.accelerator_config.dispatch_batches = False
+
+    @property
+    def shards_weights(self) -> bool:
+        launched = (os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED"))
+        return bool(self.fsdp or self.deepspeed or any(launched))
 
     @property
     def global_batch_size(self) -> int:

@@ -29,12 +29,12 @@ class LatentArguments(EncoderOptions, StageArguments):
     warmup_steps: float = option(0.03, "Steps of warm-up, or a share of all steps.")
     weight_decay: float = option(0.05, "Weight decay on hidden matrices.")
     adam_beta2: float = option(0.98, "AdamW's second-moment decay.")
-    logging_steps: float = option(100, "Steps between log lines.")
+    logging_steps: float = option(0.02, "Steps between log lines, or a share of all steps.")
     save_total_limit: int | None = field(default=2, metadata={"help": "Checkpoints kept."})
 
     def __post_init__(self) -> None:
         if self.use_muon is None:
-            self.use_muon = self.optim == TrainingArguments.optim and not (self.fsdp or self.deepspeed)
+            self.use_muon = self.optim == TrainingArguments.optim and not self.shards_weights
         self.require_at_least(0, "latent_size", "max_cache_gb", "learning_rate")
         self.require_at_least(1, "min_span_chars", "max_span_chars", "per_device_train_batch_size")
         super().__post_init__()

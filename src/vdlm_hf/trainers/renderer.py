@@ -45,6 +45,10 @@ class RendererTrainingArguments(RendererOptions, LatentArguments):
         self.require_at_least(0, "noise_level", "paper_noise")
         self.require_at_least(1, "repeat_tokens")
         self.require_share("corrector_share", "self_correction_share")
+        if self.shards_weights:
+            raise ValueError(
+                "The renderer decodes while it trains, so it cannot be sharded. Use plain data parallelism."
+            )
         # Each phase leaves one of the two networks idle.
         self.ddp_find_unused_parameters = True
         super().__post_init__()
@@ -158,7 +162,7 @@ class RendererTrainer(LatentTrainer):
         loss = model(targets, labels, **hypotheses).loss
         self.record(**{"corrector_loss" if correcting else "hypothesizer_loss": loss})
         if not model.training:
-            texts = renderer.invert(renderer.encoder.project(inputs["embeddings"])).texts
+            texts = renderer.invert(renderer.encoder.project(inputs["embeddings"]), check_scale=False).texts
             matches = [a == b for a, b in zip(texts, decode_texts(renderer.tokenizer, truths), strict=True)]
             self.record(exact_match=torch.tensor(matches).float().mean())
         # A fixed divisor gives every token the same weight, however a batch is split.

@@ -180,18 +180,16 @@ class LatentTraceRLTrainer(LatentTrainer):
         rollout, objective = self._sample(inputs, prompts, reference)
         # A reward that is NaN sends NaN back along its plan, even when it is left out of the loss.
         rollout.plan.latents.register_hook(lambda gradient: gradient.nan_to_num(0, 0, 0))
-        plan, reward = rollout.plan, torch.where(objective.isfinite(), objective, 0).mean()
-        return (
-            self._hold(rollout.predictions, reference, plan.latents.detach(), rollout.masked, plan.span_mask) - reward
-        )
+        plan, rewarded = rollout.plan, objective.isfinite()
+        hold = self._hold(rollout.predictions, reference, plan.latents.detach(), rollout.masked, plan.span_mask)
+        # With nothing to learn, an adaptive optimiser would blow the hold's rounding error up to a full step.
+        return rewarded.any() * hold - torch.where(rewarded, objective, 0).mean()
 
     def _ppo_loss(self, inputs: Any, states: Any, prompts: PromptMemory, reference: PromptMemory) -> torch.Tensor:
         args, planner, group = self.args, self.base_model.planner, self.args.num_generations
         if self.state.global_step % args.num_iterations == 0:
             with torch.no_grad():
-                self.experiences[self._micro_step] = collect(
-                    *self._sample(inputs, prompts, reference), group, args.shrink
-                )
+                self.experiences[self._micro_step] = collect(*self._sample(inputs, prompts, reference), args)
         experience = self.experiences[self._micro_step]
         critic = self.value_network and Critic(self.value_network, self.value_network.read_prompts(*states))
         loss, figures = ppo_loss(experience, planner, prompts, critic, self.exploration.basis, args)
@@ -199,7 +197,7 @@ class LatentTraceRLTrainer(LatentTrainer):
         # One plan for each prompt is enough to see drift.
         latents, masked, span_mask = (experience[name][::group] for name in ("actions", "trace", "span_mask"))
         hold = self._hold(replay(planner, prompts, latents, masked), reference, latents, masked, span_mask)
-        return PPO_SCALE * args.sigma * loss + hold
+        return PPO_SCALE * args.sigma * loss + experience["rewards"].any() * hold
 
     def _hold(self, policy: Any, prompts: PromptMemory, latents: Any, masked: Any, span_mask: Any) -> torch.Tensor:
         with torch.no_grad():

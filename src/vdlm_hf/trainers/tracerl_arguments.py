@@ -27,6 +27,7 @@ class LatentTraceRLTrainingArguments(MaskingOptions, LatentArguments):
         None, "Add noise along this many directions between answers; 0 for all."
     )
 
+    scale_rewards: str = option("group", "Standardise PPO's advantages over each prompt's group, or the batch.")
     num_iterations: int = option(1, "PPO updates on each batch of rollouts.")
     epsilon: float = option(0.2, "PPO's clipping range.")
     beta: float = option(0.01, "The weight of the KL to the policy that sampled the rollouts.")
@@ -42,15 +43,16 @@ class LatentTraceRLTrainingArguments(MaskingOptions, LatentArguments):
     )
 
     weight_decay: float = option(0.0, "Weight decay on hidden matrices.")
-    logging_steps: float = option(50, "Steps between log lines.")
 
     def __post_init__(self) -> None:
         if self.estimator not in ESTIMATORS or self.explore not in (None, "all", "last"):
             raise ValueError(f"`estimator` must be one of {', '.join(ESTIMATORS)}, and `explore` all or last.")
+        if self.scale_rewards not in ("group", "batch"):
+            raise ValueError(f"`scale_rewards` must be group or batch, not {self.scale_rewards!r}.")
         self.require_at_least(1, "num_generations", "num_iterations", "shrink", "masks_per_example")
         self.require_at_least(0, "sigma", "final_sigma", "exploration_directions", "beta", "sft_weight", "hold_weight")
         self.require_share("gamma", "lam", "epsilon")
-        if self.fsdp or self.deepspeed:
+        if self.shards_weights:
             raise ValueError("Latent TraceRL does not shard weights. Launch it with plain data parallelism.")
         if self.bf16 is None and self.num_iterations > 1:
             # Rounding the means to bf16 would move the ratios by about as much as an update does.
@@ -74,10 +76,12 @@ class LatentTraceRLTrainingArguments(MaskingOptions, LatentArguments):
             "final_sigma": self.sigma,
             "explore": "last" if ppo and answers_alone else "all",
             "exploration_directions": 16 if ppo and answers_alone else 0,
-            "hold_weight": 0.0 if has_supervised_data else 1.0,
+            "hold_weight": 0.0 if has_supervised_data else 0.3,
         }
         for name, default in defaults.items():
             if getattr(self, name) is None:
                 setattr(self, name, default)
+        if self.num_generations == 1:
+            self.scale_rewards = "batch"
         if ppo and not (self.sigma and self.final_sigma):
             raise ValueError("PPO needs noise to learn from. Set `sigma` and `final_sigma` above 0.")

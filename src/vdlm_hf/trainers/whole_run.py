@@ -74,10 +74,12 @@ class WholeRun:
         if results := self.folder.results():
             _say(f"{self.folder.path} already holds this run, finished.")
             return results
-        stages = self._prepare_stages()
-        model = stages["planner"].model
-        bounds = span_bounds(self.options, model.config)
+        start = self._starting_model()
+        bounds = span_bounds(self.options, getattr(start, "config", None))
+        # Making training arguments resets accelerate's state, so every stage's are made before any trainer.
         rl_stage = RLStage(self.options, self.train_rows, bounds, str(self.folder.work / "tracerl"))
+        stages = self._prepare_stages(start)
+        model = stages["planner"].model
         evaluation = read_examples(self.evaluation_rows, *bounds)
         development = read_examples(self.development_rows, *bounds) if self.development_rows else []
         model.prompt_ids([as_continuation(e, model.config.num_slots).prompt for e in evaluation + development])
@@ -107,7 +109,7 @@ class WholeRun:
         write_card(model, path, dataset_name=options.dataset_name, metrics=scores, settings=settings)
         write_training_report(path / REPORT, histories=self.histories, metrics=scores, predictions=predictions)
 
-    def _prepare_stages(self) -> dict[str, Any]:
+    def _prepare_stages(self, start: Any) -> dict[str, Any]:
         """Every trainer is built before any trains, so that bad input costs no training time."""
         options, work = self.options, self.folder.work
         planner_args = options.for_stage(PlannerTrainingArguments, str(work / "planner"), options.planner_steps)
@@ -117,7 +119,7 @@ class WholeRun:
             options.renderer_steps,
             learning_rate=options.renderer_learning_rate,
         )
-        planner = PlannerTrainer(self._starting_model(), planner_args, self.train_rows)
+        planner = PlannerTrainer(start, planner_args, self.train_rows)
         if options.renderer_steps != 0:
             return {"planner": planner, "renderer": RendererTrainer(planner.model, renderer_args, self.train_rows)}
         if planner.model.renderer is None:

@@ -9,7 +9,7 @@ from transformers import initialization as init
 
 from ..base import LibraryModel
 from .configuration import VDLMConfig
-from .layers import Attention, FeedForward, KeysAndValues, PlannerLayer, normalize
+from .layers import Attention, FeedForward, KeysAndValues, KeyValueProjection, PlannerLayer, normalize
 from .prompt_reader import PromptReader
 
 CONFIDENCE_WIDTH = 64
@@ -47,6 +47,8 @@ class Denoiser(LibraryModel):
         self.in_proj = nn.Linear(size, width)
         self.mask_embedding, self.slot_embedding = nn.Embedding(1, width), nn.Embedding(config.num_slots, width)
         self.layers = nn.ModuleList(PlannerLayer(config) for _ in range(config.num_hidden_layers))
+        # Outside the layers, which run at every step and which FSDP gathers only then: these run once for a prompt.
+        self.prompt_memories = nn.ModuleList(KeyValueProjection(config) for _ in self.layers)
         self.latent_head, self.stop_head = nn.Linear(width, size), nn.Linear(width, 1)
         self.separator_head = nn.Linear(width, 2 * len(config.separators))
         self.confidence_up_head, self.confidence_head = (
@@ -66,7 +68,7 @@ class Denoiser(LibraryModel):
 
     def read_prompts(self, states: torch.Tensor, mask: torch.Tensor) -> PromptMemory:
         hidden, bias = self.prompt_reader(states, mask)
-        return PromptMemory([layer.cross_attn.remember(hidden) for layer in self.layers], bias)  # type: ignore[operator,union-attr]
+        return PromptMemory([project(hidden) for project in self.prompt_memories], bias)
 
     def forward(self, prompts: PromptMemory, latents: torch.Tensor, masked: torch.Tensor) -> SlotPrediction:
         """`latents` is [plans, slots, size]. With several plans for each prompt, a prompt's plans are consecutive."""

@@ -33,30 +33,47 @@ def rotate(heads: torch.Tensor) -> torch.Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
 
-class Attention(nn.Module):
-    def __init__(self, config: VDLMConfig, rotary: bool = False) -> None:
+def split_heads(states: torch.Tensor, head_size: int) -> torch.Tensor:
+    return states.unflatten(-1, (-1, head_size)).transpose(1, 2)
+
+
+class KeyValueProjection(nn.Module):
+    def __init__(self, config: VDLMConfig) -> None:
         super().__init__()
-        self.head_size, self.rotary = config.hidden_size // config.num_attention_heads, rotary
-        self.q_proj = nn.Linear(config.hidden_size, config.hidden_size, bias=False)
+        self.head_size = config.hidden_size // config.num_attention_heads
         self.k_proj = nn.Linear(config.hidden_size, config.num_key_value_heads * self.head_size, bias=False)
         self.v_proj = nn.Linear(config.hidden_size, config.num_key_value_heads * self.head_size, bias=False)
+
+    def forward(self, states: torch.Tensor) -> KeysAndValues:
+        return KeysAndValues(
+            *(split_heads(p(states), self.head_size).contiguous() for p in (self.k_proj, self.v_proj))
+        )
+
+
+class Attention(nn.Module):
+    """Attends to keys and values that it is given."""
+
+    def __init__(self, config: VDLMConfig, rotary: bool = False) -> None:
+        super().__init__()
+        self.rotary = rotary
+        self.q_proj = nn.Linear(config.hidden_size, config.hidden_size, bias=False)
         self.o_proj = nn.Linear(config.hidden_size, config.hidden_size, bias=False)
 
-    def _heads(self, states: torch.Tensor, positioned: bool) -> torch.Tensor:
-        heads = states.unflatten(-1, (-1, self.head_size)).transpose(1, 2)
-        return rotate(heads) if positioned else heads
+    def forward(self, states: torch.Tensor, memory: KeysAndValues, bias: torch.Tensor | None) -> torch.Tensor:
+        keys, head_size = memory.keys, memory.keys.shape[-1]
+        queries = split_heads(self.q_proj(states), head_size)
+        if self.rotary:
+            queries, keys = rotate(queries), rotate(keys)
+        return self.o_proj(attend(queries, keys, memory.values, bias, head_size**-0.5).transpose(1, 2).flatten(2))
 
-    def remember(self, states: torch.Tensor) -> KeysAndValues:
-        keys, values = self._heads(self.k_proj(states), self.rotary), self._heads(self.v_proj(states), False)
-        return KeysAndValues(keys.contiguous(), values.contiguous())
 
-    def forward(
-        self, states: torch.Tensor, memory: KeysAndValues | None = None, bias: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        """Attend to `memory`, or else to `states` themselves."""
-        keys, values = memory or self.remember(states)
-        mixed = attend(self._heads(self.q_proj(states), self.rotary), keys, values, bias, self.head_size**-0.5)
-        return self.o_proj(mixed.transpose(1, 2).flatten(2))
+class SelfAttention(Attention):
+    def __init__(self, config: VDLMConfig, rotary: bool = False) -> None:
+        super().__init__(config, rotary)
+        self.memory = KeyValueProjection(config)
+
+    def forward(self, states: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:  # type: ignore[override]
+        return super().forward(states, self.memory(states), bias)
 
 
 class FeedForward(nn.Module):
@@ -72,7 +89,7 @@ class FeedForward(nn.Module):
 class PlannerLayer(GradientCheckpointingLayer):
     def __init__(self, config: VDLMConfig) -> None:
         super().__init__()
-        self.self_attn, self.cross_attn, self.mlp = Attention(config), Attention(config), FeedForward(config)
+        self.self_attn, self.cross_attn, self.mlp = SelfAttention(config), Attention(config), FeedForward(config)
 
     def forward(
         self, slots: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, bias: torch.Tensor

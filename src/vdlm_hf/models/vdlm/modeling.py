@@ -66,6 +66,9 @@ class VDLMForLatentDiffusion(ModelWithEncoder, VDLMGenerationMixin):
         """The tokenizer for `input_ids`."""
         return self.encoder.tokenizer
 
+    def get_input_embeddings(self) -> torch.nn.Module:
+        return self.planner.mask_embedding
+
     def tokenizer_owners(self) -> dict[str, Any]:
         return self.renderer.tokenizer_owners() if self.renderer else {"": self.encoder}
 

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from ..attention import additive_mask
 from .configuration import VDLMConfig
-from .layers import Attention, normalize
+from .layers import SelfAttention, normalize
 
 POSITION_FREQUENCIES = 32
 NEIGHBOURHOOD = 9
@@ -39,7 +39,7 @@ class PromptReader(nn.Module):
         self.in_proj = nn.Linear(size, width)
         self.from_start, self.from_end = (nn.Linear(2 * POSITION_FREQUENCIES, width, bias=False) for _ in range(2))
         self.neighbours = nn.Conv2d(width, width, (1, NEIGHBOURHOOD), padding="same", groups=width, bias=False)
-        self.layers = nn.ModuleList(Attention(config, rotary=True) for _ in range(config.num_prompt_layers))
+        self.layers = nn.ModuleList(SelfAttention(config, rotary=True) for _ in range(config.num_prompt_layers))
 
     def fit(self, states: torch.Tensor) -> None:
         """Set the standardisation from [tokens, size] states, unless it is set already."""

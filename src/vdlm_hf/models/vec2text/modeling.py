@@ -111,6 +111,9 @@ class Vec2TextCorrector(ModelWithEncoder, Vec2TextGenerationMixin):
     def embedder_tokenizer(self) -> Any:
         return self.encoder.tokenizer
 
+    def get_input_embeddings(self) -> torch.nn.Module:
+        return self.hypothesizer.t5.shared
+
     def tokenizer_owners(self) -> dict[str, Any]:
         return {"": self.encoder, RENDERER_TOKENIZER_FOLDER: self}
 

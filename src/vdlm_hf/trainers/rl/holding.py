@@ -31,12 +31,15 @@ def drift_losses(
 
     Predictions and `masked` are [plans, steps, slots, ...].
     """
-    spans = span_mask[:, None].expand_as(masked)
-    unrewarded = masked & spans & ~last_slot(span_mask)[:, None]
-    latent = masked_mean((policy.latents - reference.latents).square().mean(-1), unrewarded)
+
+    def mean(values: torch.Tensor, among: torch.Tensor) -> torch.Tensor:
+        return masked_mean(values.flatten(1), among.flatten(1), 1).mean()
+
+    spans, last = masked & span_mask[:, None], last_slot(span_mask)[:, None]
+    drift = mean((policy.latents - reference.latents).square().mean(-1), spans & ~last)
     stop = F.binary_cross_entropy_with_logits(policy.stop_logits, reference.stop_logits.sigmoid(), reduction="none")
     separator = -(reference.separator_logits.softmax(-1) * policy.separator_logits.log_softmax(-1)).sum(-1)
-    separator = separator[..., 0] + separator[..., 1] * last_slot(span_mask)[:, None]
-    return latent, masked_mean(stop + (policy.errors - reference.errors).square(), masked) + masked_mean(
-        separator, spans
-    )
+    # Separators are read at a plan's last step, when most of its spans are visible.
+    written = masked.any(2, keepdim=True) & span_mask[:, None]
+    separators = mean(separator[..., 0] + separator[..., 1] * last, written)
+    return drift, mean(stop + (policy.errors - reference.errors).square(), masked) + separators

@@ -34,9 +34,9 @@ def new_value_network(planner: Any) -> Any:
     return network
 
 
-def collect(rollout: Rollout, rewards: torch.Tensor, group_size: int, shrink: int) -> Experience:
+def collect(rollout: Rollout, rewards: torch.Tensor, args: Any) -> Experience:
     """What updates need from a rollout. Actions are the raw samples."""
-    masked, scored = scored_steps(rollout, shrink)
+    masked, scored = scored_steps(rollout, args.shrink)
     return {
         "actions": rollout.plan.latents,
         "span_mask": rollout.plan.span_mask,
@@ -44,7 +44,7 @@ def collect(rollout: Rollout, rewards: torch.Tensor, group_size: int, shrink: in
         "trace": rollout.masked,
         "masked": masked,
         "scored": scored,
-        "rewards": group_advantages(rewards, group_size),
+        "rewards": group_advantages(rewards, args.num_generations, args.scale_rewards == "group"),
     }
 
 
@@ -65,10 +65,11 @@ def ppo_loss(
         values = masked_mean(replay(critic.network, critic.prompts, actions, masked).stop_logits, scored, 2)
         old_values = experience.setdefault("old_values", values.detach())
         by_step, returns = generalized_advantages(experience["rewards"], old_values, valid, args.gamma, args.lam)
+        groups = len(prompts.bias) if args.scale_rewards == "group" else 1
         # With no reward to learn from, advantages would be the critic's noise, standardised to full size.
-        by_step = standardized(by_step, valid & (experience["rewards"] != 0)[:, None])
+        by_step = standardized(by_step, valid & (experience["rewards"] != 0)[:, None], groups)
         advantages = (by_step[..., None] * scored).sum(1)
-        loss = masked_mean(clipped_value_loss(values, old_values, returns, args.cliprange_value), valid)
+        loss = masked_mean(clipped_value_loss(values, old_values, returns, args.cliprange_value), valid, 1).mean()
         figures["value_loss"] = loss
 
     with torch.autocast(means.device.type, enabled=False):

@@ -1,0 +1,142 @@
+"""Latent TraceRL against more supervised training, from a planner that saw few worked solutions.
+
+python benchmarks/tracerl.py --work runs/tracerl [--babi DIR]
+
+DIR holds train.jsonl and test.jsonl of one bAbI task, from utils/prepare_data.py. Each result is kept in --work, so
+a stopped run continues, and --seeds and --arms can spread the work over processes. Scores are of rendered text.
+"""
+
+import argparse
+import json
+import statistics
+import time
+from pathlib import Path
+
+import torch
+from transformers import AutoModel, PrinterCallback
+
+from vdlm_hf import LatentTraceRLTrainer, LatentTraceRLTrainingArguments, PlannerTrainer, PlannerTrainingArguments
+from vdlm_hf.data.examples import read_examples
+from vdlm_hf.data.reading import load_rows
+from vdlm_hf.data.word_problems import word_problems
+from vdlm_hf.evaluation.scoring import score
+from vdlm_hf.trainers.whole_run import WholeRun
+from vdlm_hf.trainers.whole_run_options import WholeRunOptions
+
+RL_ARMS = {
+    "pathwise": {},
+    "pathwise_sft": {},
+    "ppo": {"estimator": "ppo"},
+    "ppo_value": {"estimator": "ppo", "use_value_network": True},
+}
+ARMS = ["start", "pathwise", "control", "pathwise_sft", "ppo", "ppo_value", "speed"]
+QUIET = {"disable_tqdm": True, "save_strategy": "no"}
+ANSWER_ONLY_ROWS, TIMED_STEPS = 6000, 20
+
+
+def timed_training(trainer):
+    trainer.remove_callback(PrinterCallback)
+    start = time.perf_counter()
+    trainer.train()
+    seconds = time.perf_counter() - start
+    trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False).eval()
+    return seconds
+
+
+class Experiment:
+    def __init__(self, options, seed):
+        data = word_problems()
+        if options.babi:
+            data = {split: load_rows(options.babi / f"{split}.jsonl").to_list() for split in data}
+        self.solved, self.test = data["train"][: options.solved], data["test"]
+        seen = {row["prompt"] for row in self.solved}
+        others = [
+            {key: row[key] for key in ("prompt", "answer")} for row in data["train"] if row["prompt"] not in seen
+        ]
+        self.answered = others[:ANSWER_ONLY_ROWS]
+        seen |= {row["prompt"] for row in self.answered}
+        self.test = [row for row in self.test if row["prompt"] not in seen]
+        self.encoder, self.seed, self.folder = options.encoder, seed, options.work / f"seed-{seed}"
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.start = str(self.folder / "start")
+
+    def result(self, arm):
+        path = self.folder / f"{arm}.json"
+        if not path.exists():
+            measure = {"start": self.train_start, "control": self.control, "speed": self.speed}.get(arm)
+            path.write_text(json.dumps(measure() if measure else self.post_train(arm)))
+        return json.loads(path.read_text())
+
+    def scores(self, model):
+        scores, _ = score(model, read_examples(self.test, 4, 160))
+        return {"answers": 100 * scores["answer_accuracy"], "whole": 100 * scores["exact_match"]}
+
+    def train_start(self):
+        solved = self.folder / "solved.jsonl"
+        solved.write_text("".join(json.dumps(row) + "\n" for row in self.solved))
+        files = {"dataset_name": str(solved), "eval_dataset_name": str(solved), "output_dir": self.start}
+        steps = {"planner_steps": 400, "renderer_steps": 400, "rl_steps": 0}
+        WholeRun(WholeRunOptions(**files, **steps, encoder=self.encoder, seed=self.seed, use_cpu=True)).run()
+        model = AutoModel.from_pretrained(self.start)
+        return self.scores(model) | self.agreement(self.rl_trainer())
+
+    def rl_trainer(self, rewards=None, solutions=None, **settings):
+        args = LatentTraceRLTrainingArguments(self.folder / "out", seed=self.seed, use_cpu=True, **QUIET, **settings)
+        return LatentTraceRLTrainer(self.start, rewards, args, self.answered, sft_dataset=solutions)
+
+    def agreement(self, trainer):
+        return {"agreement": 100 * trainer.evaluate(self.test)["eval_reward_agreement"]}
+
+    def post_train(self, arm):
+        trainer = self.rl_trainer(solutions=self.solved if arm.endswith("_sft") else None, **RL_ARMS[arm])
+        seconds = timed_training(trainer)
+        return {"seconds": seconds} | self.scores(trainer.model) | self.agreement(trainer)
+
+    def control(self):
+        def trainer(steps):
+            args = PlannerTrainingArguments(
+                self.folder / "out", max_steps=steps, seed=self.seed, use_cpu=True, **QUIET
+            )
+            return PlannerTrainer(self.start, args, self.solved)
+
+        pace = timed_training(trainer(5 * TIMED_STEPS)) / (5 * TIMED_STEPS)
+        supervised = trainer(round(self.result("pathwise")["seconds"] / pace))
+        return {"seconds": timed_training(supervised)} | self.scores(supervised.model)
+
+    def speed(self):
+        def right_text(completion_steps, answer):
+            return [steps[-1] == right for steps, right in zip(completion_steps, answer, strict=True)]
+
+        def rate(rewards, **settings):
+            trainer = self.rl_trainer(rewards, max_steps=TIMED_STEPS, **settings)
+            trainer.model.generation_config.num_corrections = 10
+            return TIMED_STEPS / timed_training(trainer)
+
+        same_loop = {"estimator": "ppo", "explore": "last", "exploration_directions": 0}
+        text = rate(right_text, **same_loop)
+        return {"ppo_over_text": rate(None, **same_loop) / text, "pathwise_over_text": rate(None) / text}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--work", type=Path, required=True)
+    parser.add_argument("--babi", type=Path)
+    parser.add_argument("--solved", type=int, default=1000, help="worked solutions for the starting planner")
+    parser.add_argument("--encoder")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--arms", nargs="+", choices=ARMS, default=ARMS)
+    options = parser.parse_args()
+    experiments = [Experiment(options, seed) for seed in options.seeds]
+    print(f"{len(experiments[0].test)} unseen prompts, {torch.get_num_threads()} threads; mean (lowest to highest)")
+    for arm in options.arms:
+        results = [experiment.result(arm) for experiment in experiments]
+        figures = {name: [result[name] for result in results] for name in results[0]}
+        print(
+            arm,
+            *(f"{n} {statistics.mean(v):.1f} ({min(v):.1f} to {max(v):.1f})" for n, v in figures.items()),
+            sep=" | ",
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Points `trust_remote_code=True` at the installed vdlm_hf package, which holds the model's code."""
