@@ -18,6 +18,8 @@ from .problems import Problem, continuation, cut_at
 Record = dict[str, Any]
 # These change what `generate` returns, or are set from the evaluation's own options.
 NOT_SETTINGS = ("seed", "render", "output_trace", "return_trace", "num_return_sequences")
+# An anchored latent is that of its rendered text. Options are compared with the planner's own, as in the paper.
+CHOOSING_DEFAULTS = {"anchor": False}
 
 
 class Answerer:
@@ -158,6 +160,7 @@ def answerer_for(
             raise ValueError(f"Inversion needs a renderer, and this {kind} model has none. Name a model that does.")
         return Inverter(renderer, overrides, seed)
     if isinstance(model, VDLMForLatentDiffusion):
+        overrides = CHOOSING_DEFAULTS | overrides if choosing else overrides
         answerer, method = Planning(model, overrides, seed, stops, answer_template), "cosine"
     elif isinstance(model, SSMMDLM):
         answerer, method = Unmasking(model, overrides, seed, stops), "likelihood bound per character"

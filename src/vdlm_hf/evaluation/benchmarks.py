@@ -23,7 +23,7 @@ def multiple_choice(prompt: str, choices: list[str], right: int | str, **more: A
 
 def _shuffled(question: str, options: list[str]) -> list[str]:
     """For data whose right option comes first. The order depends on the question alone, so letters keep a meaning."""
-    return random.Random(question).sample(options, len(options))
+    return random.Random(question).sample(sorted(options), len(options))
 
 
 def mmlu(row: Row) -> Problem:

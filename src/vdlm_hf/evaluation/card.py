@@ -31,7 +31,7 @@ def require_generated_card(folder: object) -> None:
 def add_to_card(model: Any, folder: str | Path, results: dict[str, Any]) -> None:
     """Add a row and a `model-index` entry. They replace those of the same task, data and number of shots."""
     protocol, folder = results["protocol"], Path(folder)
-    card = ModelCard(unstamped(read_card(folder)) or _new_card(model, folder))
+    card: Any = ModelCard(unstamped(read_card(folder)) or _new_card(model, folder))
     title = " ".join([results["task"], *(results["groups"] if len(results["groups"]) == 1 else ())])
     title = re.sub(r"[^\w ]", " ", title)
     # The rows' digest tells local copies and subsets apart without naming a file.

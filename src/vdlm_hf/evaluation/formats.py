@@ -19,13 +19,13 @@ def read_rows(path: Path) -> list[Row]:
 
 
 def read_babi(path: Path) -> list[Row]:
-    rows, story, task = [], {}, re.match(r"qa(\d+)_", path.name)
-    previous = 0
+    rows, previous, task = [], 0, re.match(r"qa(\d+)_", path.name)
+    story: dict[int, str] = {}
     for number, line in enumerate(_lines(path), 1):
         if not line:
             continue
         found = BABI_LINE.fullmatch(line)
-        if not found or int(found[1]) not in (1, previous + 1) or (found[2].endswith("?") and not found[3]):
+        if not found or int(found[1]) not in (1, previous + 1) or ("?" in found[2] and not found[3]):
             raise ValueError(
                 f"{path}: line {number} is not bAbI's format. Lines count up from 1 in each story, and read "
                 "'N sentence' or 'N question<TAB>answer<TAB>supporting line numbers'."

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..models.hardware import default_device
 from ..models.loading import load_model
-from .answering import Answerer, Planning, Record, Unmasking
+from .answering import CHOOSING_DEFAULTS, Answerer, Planning, Record, Unmasking
 from .harness import optional
 from .likelihood import NUM_SAMPLES, is_likeliest, likelihood_bound, token_ids
 from .problems import Problem, cut_at
@@ -25,13 +25,21 @@ NO_LIKELIHOOD = (
 )
 
 
+def _answers(answerer: Answerer, problems: Sequence[Problem]) -> list[Record]:
+    answerer.check(problems)
+    size = answerer.rows_at_once
+    return [record for start in range(0, len(problems), size) for record in answerer(problems[start : start + size])]
+
+
 class HarnessModel(LM):
     """`pretrained` is a model, a folder or a Hub id. Other keywords are its generation settings."""
 
     model_type: str
     answerer: Answerer
 
-    def __init__(self, pretrained: Any, revision: str | None, device: str | None, settings: dict[str, Any]) -> None:
+    def __init__(
+        self, pretrained: Any, revision: str | None = None, device: str | None = None, **settings: Any
+    ) -> None:
         super().__init__()
         if isinstance(pretrained, str):
             pretrained = load_model(pretrained, revision).to(device or default_device())
@@ -42,19 +50,11 @@ class HarnessModel(LM):
         size, _ = settings.pop("batch_size", None), settings.pop("max_batch_size", None)
         if str(size).isdecimal():
             settings["batch_size"] = int(size)
-
-    def answers(self, problems: Sequence[Problem]) -> list[Record]:
-        self.answerer.check(problems)
-        size = self.answerer.rows_at_once
-        return [
-            record
-            for start in range(0, len(problems), size)
-            for record in self.answerer(problems[start : start + size])
-        ]
+        self.settings = settings
 
     def generate_until(self, requests: list[Any]) -> list[str]:
-        texts = []
-        for request, record in zip(requests, self.answers([Problem(r.args[0], "") for r in requests]), strict=True):
+        texts, records = [], _answers(self.answerer, [Problem(request.args[0], "") for request in requests])
+        for request, record in zip(requests, records, strict=True):
             stops = request.args[1].get("until") or []
             texts.append(cut_at(record["text"], [stops] if isinstance(stops, str) else stops))
             self.cache_hook.add_partial("generate_until", request.args, texts[-1])
@@ -65,17 +65,10 @@ class HarnessModel(LM):
 class VDLMHarnessModel(HarnessModel):
     model_type = "vdlm"
 
-    def __init__(
-        self,
-        pretrained: Any,
-        revision: str | None = None,
-        device: str | None = None,
-        seed: int = 0,
-        answer_template: str = "{}",
-        **settings: Any,
-    ) -> None:
-        super().__init__(pretrained, revision, device, settings)
-        self.answerer = Planning(self.model, settings, seed, answer_template=answer_template)
+    def __init__(self, pretrained: Any, *, seed: int = 0, answer_template: str = "{}", **settings: Any) -> None:
+        super().__init__(pretrained, **settings)
+        self.answerer = Planning(self.model, self.settings, seed)
+        self.chooser = Planning(self.model, CHOOSING_DEFAULTS | self.settings, seed, answer_template=answer_template)
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
         """Multiple choice only: 0 for the option closest by cosine, and -inf for the rest.
@@ -89,7 +82,7 @@ class VDLMHarnessModel(HarnessModel):
             raise ValueError(NO_LIKELIHOOD)
         logger.warning("VDLM has no likelihood. It picks options by cosine, so only accuracies have a meaning.")
         problems = [Problem(context, "", choices=tuple(offered)) for (*_, context), offered in options.items()]
-        chosen = {key: record["text"] for key, record in zip(options, self.answers(problems), strict=True)}
+        chosen = {key: record["text"] for key, record in zip(options, _answers(self.chooser, problems), strict=True)}
         picks = [chosen[r.task_name, r.doc_id, r.args[0]] == r.args[1].strip() for r in requests]
         return [(0.0 if is_picked else -float("inf"), is_picked) for is_picked in picks]
 
@@ -103,19 +96,11 @@ class SSMMDLMHarnessModel(HarnessModel):
 
     model_type = "ssm_mdlm"
 
-    def __init__(
-        self,
-        pretrained: Any,
-        revision: str | None = None,
-        device: str | None = None,
-        seed: int = 0,
-        num_samples: int = NUM_SAMPLES,
-        **settings: Any,
-    ) -> None:
-        super().__init__(pretrained, revision, device, settings)
+    def __init__(self, pretrained: Any, *, seed: int = 0, num_samples: int = NUM_SAMPLES, **settings: Any) -> None:
+        super().__init__(pretrained, **settings)
         if num_samples < 1:
             raise ValueError(f"`num_samples` must be at least 1, not {num_samples}.")
-        self.answerer, self.num_samples = Unmasking(self.model, settings, seed), num_samples
+        self.answerer, self.num_samples = Unmasking(self.model, self.settings, seed), num_samples
 
     def _bound(self, context: list[int], target: list[int]) -> float:
         return likelihood_bound(self.model, context, target, self.num_samples, self.answerer.seed)

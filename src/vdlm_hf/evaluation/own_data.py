@@ -8,6 +8,7 @@ from ..data.examples import as_text, prompt_and_completion
 from ..data.reading import Row, load_rows
 from ..data.splitting import split_text
 from .problems import Problem
+from .tasks import BENCHMARKS
 
 # Tried in this order. `ref` is E2E's.
 TEXT_COLUMNS = ("text", "completion", "ref")
@@ -38,7 +39,9 @@ def _completion_problem(row: Row, number: int) -> Problem:
 
 def read_texts(data: str | Path, split: str, columns: ColumnNames, bounds: Sequence[int] | None) -> list[str]:
     """Each row's text; or, given the least and most characters of a span, the distinct spans of them all."""
-    dataset = columns.apply(load_rows(data, split))
+    # E2E's folder mixes files with and without references, so it cannot be read as one data set.
+    e2e_files = BENCHMARKS["e2e"].source.files(Path(data).expanduser(), split)
+    dataset = columns.apply(load_rows(e2e_files[0] if e2e_files else data, split))
     if (name := next((name for name in TEXT_COLUMNS if name in dataset.column_names), None)) is None:
         raise ValueError(f"There is no `text` column; name it with --text_column. {describe_columns(dataset)}")
     texts = [as_text(cell, name, number) for number, cell in enumerate(dataset[name][:], 1)]
