@@ -135,6 +135,8 @@ class SpanEncoder(LibraryModel):
         if stored:
             encoder.text_model = backbone.float()
             config.text_config = backbone.config
+            # Checkpoints hold the weights, so they need not reveal a folder of this machine.
+            backbone.config.name_or_path = config.source or ""
             backbone.config.dtype = torch.float32
             encoder.post_init()
         else:
