@@ -48,12 +48,12 @@ def tiny_encoder_folder(folder, kind="bert", seed=0):
     return str(folder)
 
 
-def tiny_ssm():
+def tiny_ssm(**settings):
     """Random weights throughout: a fresh model's zero gates would hide most of the network from a test."""
     torch.manual_seed(0)
     tokenizer = tiny_tokenizer(framed=False)
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 32}
-    model = SSMMDLM(SSMMDLMConfig(**sizes, **token_settings(tokenizer), dropout=0.0), tokenizer)
+    model = SSMMDLM(SSMMDLMConfig(**sizes | settings, **token_settings(tokenizer), dropout=0.0), tokenizer)
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     return model

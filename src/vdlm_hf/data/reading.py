@@ -11,6 +11,7 @@ from typing import Any, TextIO
 
 import pyarrow as pa
 from datasets import Dataset, IterableDataset, load_dataset, load_from_disk
+from datasets.exceptions import DatasetGenerationError
 
 Row = dict[str, Any]
 
@@ -26,7 +27,11 @@ def load_rows(source: str | Path, split: str = "train", config: str | None = Non
     elif not path.exists() and (suffix in (*PARSERS, ".parquet") or path.is_absolute() or len(path.parts) > 2):
         raise ValueError(f"There is no file or folder {source}. Check the path.")
     else:
-        dataset = load_dataset(str(source), config, streaming=streaming)
+        try:
+            dataset = load_dataset(str(source), config, streaming=streaming)
+        except DatasetGenerationError as error:
+            reason = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise ValueError(f"Cannot read {source} as one data set ({reason}). Name one of its files.") from error
     if isinstance(dataset, dict):
         if split not in dataset:
             raise ValueError(f"{source} has no split {split!r}. Its splits are: {', '.join(map(str, dataset))}.")
