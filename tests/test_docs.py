@@ -14,13 +14,13 @@ from vdlm_hf.models.encoder import DEFAULT_ENCODER
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# Snippets with these need gpt2-large, or a public data set.
-TOO_LARGE_TO_RUN = ("evaluate.load(", '"gsm8k"')
+# That snippet needs gpt2-large.
+TOO_LARGE_TO_RUN = "evaluate.load("
 
 
 def snippets(page):
     blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
-    return [block for block in blocks if not any(mark in block for mark in TOO_LARGE_TO_RUN)]
+    return [block for block in blocks if TOO_LARGE_TO_RUN not in block]
 
 
 @pytest.fixture(scope="module")

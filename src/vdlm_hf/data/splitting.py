@@ -114,7 +114,8 @@ def _boundaries(line: str) -> list[int]:
 
 def _list_markers(line: str) -> list[re.Match[str]]:
     """A marker that opens the line, and those that count up from 1 or A."""
-    markers, runs = [], {}
+    markers = []
+    runs: dict[tuple[object, int], re.Match[str]] = {}
     for marker in MARKER.finditer(line):
         label = marker[marker.lastindex or 0]
         kind, rank = ("1", int(label)) if label.isdecimal() else (label.isupper(), ord(label.lower()) - ord("a") + 1)

@@ -10,7 +10,7 @@ from transformers.utils import is_peft_available
 from .options import option
 
 # By model type: what gets an adapter, what is small enough to train in full, and what must never be adapted.
-ADAPTER_DEFAULTS = {
+ADAPTER_DEFAULTS: dict[str, dict[str, Any]] = {
     "vdlm": {
         "target_modules": r"planner\.(layers|prompt_reader|prompt_memories)\..*_proj",
         "modules_to_save": [
@@ -64,7 +64,7 @@ def with_adapter(model: Any, peft_config: Any) -> Any:
     if excluded := defaults.get("exclude_modules"):
         own = peft_config.exclude_modules
         patterns = [own] if isinstance(own, str) else [rf"(.*\.)?{name}" for name in own or ()]
-        settings["exclude_modules"] = "|".join([str(excluded), *patterns])
+        settings["exclude_modules"] = "|".join([excluded, *patterns])
     adapted = _peft().get_peft_model(model, replace(peft_config, task_type=None, **settings))
     if model.name_or_path and Path(model.name_or_path).is_dir():
         # So that the adapter finds its base from any working directory.

@@ -15,6 +15,7 @@ from ..models.draws import RowDraws
 from ..models.vdlm import VDLMConfig, VDLMForLatentDiffusion
 from ..models.vdlm.losses import draw_masks
 from ..models.vec2text import Vec2TextCorrector
+from ..models.with_encoder import ModelWithEncoder
 from .latent import LatentTrainer
 from .latent_arguments import LatentArguments
 from .options import PlannerOptions
@@ -114,7 +115,7 @@ def _planner_for(
 ) -> tuple[VDLMForLatentDiffusion, list[Example]]:
     """A planner that can hold the examples, and the examples fitted to its slots."""
     continuing = isinstance(start, VDLMForLatentDiffusion)
-    if isinstance(start, nn.Module):
+    if isinstance(start, ModelWithEncoder):
         encoder = start.to(args.device).encoder
         refuse_another_encoder(args, encoder)
     else:

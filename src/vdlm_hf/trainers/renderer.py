@@ -21,6 +21,7 @@ from ..models.vdlm import VDLMForLatentDiffusion
 from ..models.vec2text import Vec2TextConfig, Vec2TextCorrector
 from ..models.vec2text.generation import HypothesisEmbedder
 from ..models.vec2text.tokenization import decode_texts, tokenizer_that_writes
+from ..models.with_encoder import ModelWithEncoder
 from .latent import LatentTrainer
 from .latent_arguments import LatentArguments
 from .noise import blurred
@@ -201,7 +202,7 @@ def _read(rows: Any, start: Any, args: RendererTrainingArguments) -> list[Exampl
 def _renderer_for(examples: list[Example], start: Any, args: RendererTrainingArguments) -> Vec2TextCorrector:
     """A renderer that can write the examples' spans."""
     spans, backbone, renderer = distinct_spans(examples), args.renderer_backbone, None
-    if isinstance(start, nn.Module):
+    if isinstance(start, ModelWithEncoder):
         encoder = start.to(args.device).encoder
         refuse_another_encoder(args, encoder)
         renderer = start if isinstance(start, Vec2TextCorrector) else start.renderer

@@ -109,7 +109,7 @@ class SSMMDLMTrainer(StageTrainer):
         options, step = self.args, self.state.global_step
         generator = torch.Generator().manual_seed(random.Random(f"time {options.seed} {step}").getrandbits(62))
         times = stratified_times(options.global_batch_size, generator)
-        targets = sum(batch["is_target"].sum() for batch in batches).to(options.device).float()
+        targets = torch.stack([batch["is_target"].sum() for batch in batches]).sum().to(options.device).float()
         mean_targets = self.accelerator.reduce(targets, "mean").clamp(min=1e-6) / len(batches)
         for number, batch in enumerate(batches):
             is_target = batch["is_target"]

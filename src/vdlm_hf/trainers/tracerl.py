@@ -189,7 +189,8 @@ class LatentTraceRLTrainer(LatentTrainer):
         args, planner, group = self.args, self.base_model.planner, self.args.num_generations
         if self.state.global_step % args.num_iterations == 0:
             with torch.no_grad():
-                self.experiences[self._micro_step] = collect(*self._sample(inputs, prompts, reference), args)
+                rollout, objective = self._sample(inputs, prompts, reference)
+            self.experiences[self._micro_step] = collect(rollout, objective, args)
         experience = self.experiences[self._micro_step]
         critic = self.value_network and Critic(self.value_network, self.value_network.read_prompts(*states))
         loss, figures = ppo_loss(experience, planner, prompts, critic, self.exploration.basis, args)
@@ -242,7 +243,7 @@ class LatentTraceRLTrainer(LatentTrainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)
-        state = {"experiences": self.experiences if self.args.num_iterations > 1 else {}}
+        state: dict[str, Any] = {"experiences": self.experiences if self.args.num_iterations > 1 else {}}
         if self.args.should_save:
             state |= {"networks": self._side_networks().state_dict(), "threshold": self.rewards.threshold}
         Path(output_dir).mkdir(parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 """Configuration of the planner, with its encoder and renderer."""
 
+from dataclasses import field
 from typing import Any
 
 from huggingface_hub.dataclasses import strict
@@ -39,13 +40,12 @@ class VDLMConfig(VersionedConfig):
     num_key_value_heads: int = 2
     prompt_dropout: float | int = 0.0
     num_slots: int = 16
-    separators: list[str] | None = None
+    separators: list[str] = field(default_factory=lambda: ["", " ", "\n"])
     max_prompt_tokens: int = 4096
     min_span_chars: int = 4
     max_span_chars: int = 160
 
     def __post_init__(self, **kwargs: Any) -> None:
-        self.separators = self.separators or ["", " ", "\n"]
         super().__post_init__(**kwargs)
         heads, key_heads = self.num_attention_heads, self.num_key_value_heads
         if min(self.hidden_size, self.num_hidden_layers, self.num_slots, heads, key_heads) < 1:

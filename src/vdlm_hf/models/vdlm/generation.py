@@ -147,7 +147,7 @@ class VDLMGenerationMixin(SettingsGenerationMixin):
             seed = int(torch.randint(2**62, ())) if settings.order == "random" else 0
 
         shape = (len(rows), self.config.num_slots)
-        tensors = {
+        tensors: dict[str, Any] = {
             "latents": torch.zeros(*shape, self.encoder.config.output_size, device=self.device),
             "span_mask": torch.zeros(shape, dtype=torch.bool, device=self.device),
             "confidences": torch.zeros(shape, device=self.device),
@@ -192,7 +192,7 @@ class VDLMGenerationMixin(SettingsGenerationMixin):
         """A masked plan that holds the caller's spans, and those spans by row and slot."""
         slots = self.config.num_slots
         plan = Plan.blank(len(fixed), slots, self.encoder.config.output_size, self.device)
-        texts = {}
+        texts: dict[tuple[int, int], str] = {}
         for row, spans in enumerate(fixed):
             if isinstance(spans, str):
                 raise ValueError("A prompt's `fixed_spans` must be a dict or a list of spans, not a string.")

@@ -27,7 +27,7 @@ class Rewards:
 
     def __init__(self, functions: RewardFunction | Sequence[RewardFunction] | None, args: Any, model: Any) -> None:
         functions = ANSWER_REWARD if functions is None else functions
-        self.functions = list(functions) if isinstance(functions, list | tuple) else [functions]
+        self.functions: list[Any] = list(functions) if isinstance(functions, list | tuple) else [functions]
         self.weights = args.reward_weights or [1.0] * len(self.functions)
         self.args, self.model, self.threshold = args, model, args.reward_threshold
         if not self.functions or any(f != ANSWER_REWARD and not callable(f) for f in self.functions):
