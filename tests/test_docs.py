@@ -33,7 +33,7 @@ def workspace(tmp_path_factory):
     folder = tmp_path_factory.mktemp("docs")
     (folder / "tests").symlink_to(ROOT / "tests")
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in word_problems(100, 0)["train"]))
-    run = {"dataset_name": folder / "rows.jsonl", "output_dir": folder / "runs" / "quickstart", "max_steps": 60}
+    run = {"dataset_name": folder / "rows.jsonl", "output_dir": folder / "runs" / "quickstart", "max_steps": 150}
     assert vdlm_command.main(["train", *tiny.as_flags(run, {"rl_steps": 0}, tiny.PLANNER, tiny.RENDERER)]) == 0
     diffusion = tiny.tiny_ssm(max_position_embeddings=1024)
     diffusion.generation_config.num_steps = 2

@@ -21,7 +21,9 @@ def fit_whitening(chunks: Iterable[torch.Tensor], size: int) -> tuple[torch.Tens
     floor = VARIANCE_FLOOR * torch.maximum(variances.sum(), 1e-3 * mean.square().sum())
     variances, directions = variances.flip(0)[:size], directions.flip(1)[:, :size]
     directions = directions * directions.gather(0, directions.abs().argmax(0, keepdim=True)).sign()
-    return mean.float(), (directions * variances.clamp(min=floor).rsqrt()).float()
+    # A direction that this data does not use at all gets an ordinary scale, for the sake of later data.
+    variances = torch.where(variances < floor / 100, floor / VARIANCE_FLOOR / size, variances.clamp(min=floor))
+    return mean.float(), (directions * variances.rsqrt()).float()
 
 
 class Projection(nn.Module):

@@ -52,7 +52,7 @@ class PromptReader(nn.Module):
         """Hidden states for right-padded `states`, and the attention bias that hides their padding."""
         padding = -mask.shape[1] % LENGTH_MULTIPLE
         states, mask = F.pad(states, (0, 0, 0, padding)), F.pad(mask.bool(), (0, padding))
-        if not torch.is_autocast_enabled(states.device.type):
+        if states.is_meta or not torch.is_autocast_enabled(states.device.type):
             states = states.to(self.mean.dtype)
         hidden = self.in_proj(self.dropout((states - self.mean.to(states.dtype)) * self.scale.to(states.dtype)))
         features = position_features(mask.shape[1], mask.device).to(self.mean.dtype)
