@@ -17,8 +17,10 @@ class TraceRLScriptOptions(ScriptOptions):
 
 if __name__ == "__main__":
     script, args = parse_script_options(TraceRLScriptOptions, LatentTraceRLTrainingArguments)
-    train_rows, eval_rows = script.datasets()
-    solutions = script.read(script.sft_dataset_name, "train") if script.sft_dataset_name else None
+    train_rows, eval_rows = script.datasets(optional=("completion", "steps"))
+    solutions = None
+    if script.sft_dataset_name:
+        solutions = script.read(script.sft_dataset_name, "train", optional=("answer", "choices"))
     trainer = LatentTraceRLTrainer(
         script.model_name_or_path, "answer", args, train_rows, eval_rows, solutions, script.peft_config()
     )

@@ -126,9 +126,11 @@ def test_rl_is_kept_only_if_held_out_accuracy_does_not_fall(
         ("question,reply\na,b\n", {}, "present are: question, reply"),
         ("question,reply\na,b\n", {"prompt_column": "query"}, "no column 'query'"),
         ("prompt,completion\n", {}, "no rows"),
-        ("prompt,completion\na,b\n", {}, "Too few distinct rows"),
+        ("prompt,completion\na,b\n", {}, "Too few distinct prompts"),
         (None, {"max_prompt_tokens": 3}, "limit of 3 tokens"),
         (None, {"answer_template": "So {}"}, "RL cannot run"),
+        (None, {"encoder_dtype": "bf16"}, "must be one of"),
+        (None, {"encoder_device": "gpu"}, "not available"),
         (None, {"noise_level": -1}, "at least 0"),
         (None, {"hiden_size": 8}, "hiden_size"),
     ],
@@ -140,6 +142,18 @@ def test_bad_input_is_one_line_and_leaves_no_files(train, tmp_path, capsys, cont
     assert train(**settings) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
     assert not [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"answer": ["a", "b"]}, {"completion": "d = {}; red", "answer": "red"}, {"prompt": None, "text": "red"}],
+)
+def test_answers_that_do_not_suit_rl_skip_it(train, tmp_path, changes):
+    rows = [{name: cell for name, cell in (row | changes).items() if cell is not None} for row in ROWS]
+    rows = [row | {"text": f"{number} red"} if "text" in row else row for number, row in enumerate(rows)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    assert train(dataset_name=tmp_path / "rows.jsonl", max_steps=1) == 0
+    assert "do not suit" in json.loads((tmp_path / "out" / "metrics.json").read_text())["rl_stage"]
 
 
 def test_a_renderer_for_another_encoder_is_refused(train, tmp_path, trained_folder, capsys):

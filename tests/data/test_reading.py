@@ -64,6 +64,7 @@ def test_parquet_folders_and_text(tmp_path):
         ("a.jsonl", '{"text": "a"}\n{"text": ["a"]}', "mixes kinds"),
         ("a.csv", "prompt,completion\na,b\nc,d,e\n", r"a\.csv: line 3 has 3 cells"),
         ("a.csv", 'prompt,completion\n"a,b\n', "broken quoting"),
+        ("a.tsv", 'prompt\ttext\na\t"b\nc\td"\n', "may be several rows"),
         ("a.csv", "text,text\na,b\n", "more than once"),
         ("a.csv", "prompt,completion\n", "no rows"),
         ("a.jsonl", "", "no rows"),
@@ -81,6 +82,23 @@ def test_another_encoding_and_a_missing_file(tmp_path):
         load_rows(tmp_path / "a.csv")
     with pytest.raises(ValueError, match="no file or folder"):
         load_rows("absent.jsonl")
+
+
+def test_json_numbers_keep_their_meaning(tmp_path):
+    lines = '{"answer": 2, "choices": [2, 3, 4.50], "score": 1, "meta": [1]}\n{"answer": 0, "choices": [1], "score": 0.5, "meta": "x"}'
+    rows = load_rows(write(tmp_path, "a.jsonl", lines))
+    assert (read_answers(rows, None)[0], rows["score"][:], rows["meta"][:]) == (["4.50", "1"], [1, 0.5], ["[1]", "x"])
+
+
+def test_a_list_keeps_columns_that_its_first_row_lacks():
+    examples = read_examples([{"text": "One"}, {"prompt": "a", "completion": "b"}], 4, 160)
+    assert [example.prompt for example in examples] == [None, "a"]
+
+
+def test_a_named_target_beats_the_default_ones():
+    rows = Dataset.from_list([{"prompt": "a", "completion": "b", "text": "c", "story": "d"}])
+    assert ColumnNames(text_column="story").apply(rows).to_list() == [{"text": "d"}]
+    assert ColumnNames(completion_column="story").apply(rows).to_list() == [{"completion": "d", "prompt": "a"}]
 
 
 def test_flags_name_other_columns():

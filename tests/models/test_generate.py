@@ -47,6 +47,7 @@ def test_ids_give_the_same_plan_as_strings(model, trained_folder, side):
     )
     expected = model.generate(prompts, render=False).latents
     assert torch.equal(model.generate(**inputs, render=False).latents, expected)
+    assert torch.equal(model.generate(inputs, render=False).latents, expected)
     assert torch.equal(model.generate(inputs.input_ids, render=False).latents, expected)
 
 

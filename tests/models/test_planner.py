@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModel
 from vdlm_hf import SpanEncoder, VDLMConfig, Vec2TextCorrector
 from vdlm_hf.models.attention import additive_mask, attend
 from vdlm_hf.models.draws import RowDraws
+from vdlm_hf.models.growing import grow_rows
 from vdlm_hf.models.vdlm.denoiser import SlotPrediction
 from vdlm_hf.models.vdlm.losses import draw_masks, planner_losses
 from vdlm_hf.models.vdlm.sampling import ORDERS, Plan, fill, likeliest_lengths
@@ -113,6 +114,14 @@ def test_making_room_keeps_what_was_learnt(model, tmp_path):
     grown = AutoModel.from_pretrained(tmp_path)
     assert (grown.config.num_slots, grown.config.separators[-1]) == (5, "\t\t")
     torch.testing.assert_close(grown(**inputs).separator_logits[..., :-1], before)
+
+
+def test_new_rows_take_no_probability_from_confident_old_ones():
+    torch.manual_seed(0)
+    head, states = torch.nn.Linear(16, 8), 30 * torch.randn(50, 16)
+    before = head(states).argmax(1)
+    grow_rows(head, 264)
+    assert torch.equal(head(states).argmax(1), before)
 
 
 def test_a_format_1_checkpoint_gives_its_stored_output():

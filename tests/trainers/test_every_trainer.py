@@ -33,7 +33,7 @@ def test_resuming_gives_the_weights_of_an_unbroken_run(build, trained_folder, in
 
     def trainer(folder):
         start = str(trained_folder) if stage == "rl" else None
-        return build(stage, start, folder=folder, max_steps=9, save_steps=1, **settings)
+        return build(stage, start, folder=folder, max_steps=9, save_steps=1, lr_scheduler_type="constant", **settings)
 
     unbroken = trainer("unbroken")
     unbroken.train()

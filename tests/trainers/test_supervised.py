@@ -140,6 +140,18 @@ def test_bad_input_fails_before_training(build, stage, trained_folder, tmp_path)
             build(stage, model, rows, **settings)
 
 
+def test_one_long_completion_gets_the_slots_that_it_needs(build):
+    rows = [*ROWS * 2, {"prompt": "no", "completion": " ".join(["Ava sees the greenish hat."] * 3 + ["Yes."] * 7)}]
+    assert 3 <= build("planner", rows=rows).model.config.num_slots < 10
+
+
+def test_the_best_renderer_has_a_trained_corrector(build):
+    settings = {"eval_strategy": "steps", "eval_steps": 4, "save_steps": 4, "load_best_model_at_end": True}
+    trainer = build("renderer", max_steps=20, extras={"eval_dataset": ROWS[:4]}, **settings)
+    trainer.train()
+    assert trainer.state.best_global_step == 20 and trainer.model.config.corrector_is_trained
+
+
 def test_divergence_is_an_error(build, encoder_folder):
     model = VDLMForLatentDiffusion.from_encoder(SpanEncoder.from_backbone(encoder_folder), num_hidden_layers=1)
     with pytest.raises(ValueError, match="diverged"):

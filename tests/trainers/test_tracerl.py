@@ -169,6 +169,14 @@ def test_uninformative_rewards_leave_the_weights_alone(build, model, reward, set
     torch.testing.assert_close(model.planner.cpu().state_dict(), before, atol=1e-6, rtol=0)
 
 
+def test_conversational_rows_and_async_rewards_work_as_in_trl(build, model):
+    async def mentions_the_name(prompts, completions):
+        return [c[0]["content"][:2] == p[0]["content"][:2] for p, c in zip(prompts, completions, strict=True)]
+
+    rows = [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in ROWS[:8]]
+    assert build("rl", model, rows, extras={"reward_funcs": mentions_the_name}).evaluate(rows)["eval_reward"] == 1
+
+
 def test_moving_the_end_earns_nothing(model):
     rows = [row for row in ROWS if " hat" in row["prompt"]][:1] * 2 + ROWS[:1] * 2
     right = model.generate([row["prompt"] for row in rows], render=False)

@@ -34,7 +34,8 @@ def inferred_template(answers: Sequence[str], final_spans: Sequence[str]) -> str
     """The wording around the answer that most final spans share, if there is one."""
     pairs = zip(map(str.strip, answers), final_spans, strict=True)
     wordings = Counter("{}".join(span.rsplit(answer, 1)) for answer, span in pairs if answer and answer in span)
-    return next((wording for wording, count in wordings.most_common(1) if 2 * count > len(answers)), None)
+    usable = Counter({text: count for text, count in wordings.items() if len(PLACEHOLDER.findall(text)) == 1})
+    return next((wording for wording, count in usable.most_common(1) if 2 * count > len(answers)), None)
 
 
 def read_answers(dataset: Dataset, template: str | None) -> tuple[list[str], list[list[str] | None]]:
@@ -73,6 +74,9 @@ class AnsweredPrompts(Visits):
     def __init__(self, dataset: Dataset, prompts: list[str], encoded: EncodedPrompts) -> None:
         self.prompts, self.encoded = prompts, encoded
         self.columns = {name: values for name, values in dataset.to_dict().items() if name != "prompt"}
+        raw = dataset["prompt"][:] if "prompt" in dataset.column_names else prompts
+        self.conversational = isinstance(raw[0], list)
+        self.columns["prompts"] = raw
         self.keep(list(range(len(prompts))))
 
     def keep(self, rows: list[int]) -> None:
@@ -80,10 +84,8 @@ class AnsweredPrompts(Visits):
         self.rows, self.lengths = rows, [self.encoded.lengths[row] for row in rows]
 
     def columns_of(self, rows: Sequence[int]) -> dict[str, list[Any]]:
-        return {
-            name: [values[row] for row in rows] for name, values in (self.columns | {"prompts": self.prompts}).items()
-        }
+        return {name: [values[row] for row in rows] for name, values in self.columns.items()}
 
     def collate(self, visits: list[int]) -> dict[str, Any]:
         rows = [self.rows[visit % len(self)] for visit in visits]
-        return {"visits": visits, "data": self, "rows": rows, "prompts": self.encoded.collate(rows)}
+        return {"visits": visits, "rows": rows, "prompts": self.encoded.collate(rows)}

@@ -1,13 +1,20 @@
 """Which column plays which role."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from datasets import Dataset, IterableDataset
 
-ROLES = ("prompt", "completion", "text", "messages", "steps", "answer", "choices")
+from .tables import ROLES
+
+# Naming a target's column sets aside the columns that would otherwise be trained on in its place.
+RIVALS = {
+    "completion": {"text", "messages", "steps"},
+    "text": {"prompt", "completion", "messages", "steps"},
+    "messages": {"prompt", "completion", "text", "steps"},
+}
 
 
 def _column(role: str, meaning: str) -> Any:
@@ -24,20 +31,30 @@ class ColumnNames:
     answer_column: str | None = _column("answer", "the final span's text, for rewards")
     choices_column: str | None = _column("choices", "the candidates of a multiple-choice question")
 
-    def apply(self, dataset: Any) -> Any:
-        """A data set or stream with each role's column under the role's name. Letter case does not matter."""
+    @property
+    def named_columns(self) -> dict[str, str]:
+        """The columns that flags name, by role."""
+        return {role: name for role in ROLES if (name := getattr(self, f"{role}_column")) is not None}
+
+    def apply(self, dataset: Any, optional: Collection[str] = ()) -> Any:
+        """A data set or stream with each role's column under the role's name. Letter case does not matter.
+
+        A flag for an `optional` role applies only if the data has such a column.
+        """
         present = column_names(dataset)
         sources = {}
-        for flag in fields(ColumnNames):
-            if (name := getattr(self, flag.name)) is not None:
-                if (source := _find(name, present)) is None:
-                    raise ValueError(f"There is no column {name!r} (--{flag.name}). {describe_columns(dataset)}")
-                sources[flag.name.removesuffix("_column")] = source
+        for role, name in self.named_columns.items():
+            if (source := _find(name, present)) is not None:
+                sources[role] = source
+            elif role not in optional:
+                raise ValueError(f"There is no column {name!r} (--{role}_column). {describe_columns(dataset)}")
+        set_aside = {rival for role in sources for rival in RIVALS.get(role, ())}
+        present = [name for name in present if name.casefold() not in set_aside]
         for role in ROLES:
             if (source := _find(role, present)) and source not in sources.values():
                 sources.setdefault(role, source)
         sources |= {name: name for name in present if name not in (*sources, *sources.values())}
-        if all(name == source for name, source in sources.items()):
+        if sources == {name: name for name in column_names(dataset)}:
             return dataset
         if not isinstance(dataset, Dataset):
             return IterableDataset.from_generator(partial(_renamed, dataset, sources))

@@ -1,5 +1,6 @@
 """From rows in TRL's formats to prompts and split targets."""
 
+import math
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from datasets import Dataset
 
 from .columns import ColumnNames, describe_columns
 from .splitting import SplitText, locate_steps, merge_to_fit, split_text
+from .tables import as_table
 
 READ_COLUMNS = {"prompt", "completion", "text", "messages", "steps"}
 
@@ -27,11 +29,12 @@ def as_dataset(rows: Dataset | Sequence[dict[str, Any]] | None) -> Dataset:
         raise ValueError(f"Expected a datasets.Dataset or a list of rows, not {type(rows).__name__}.")
     if not rows:
         raise ValueError("The dataset is empty. Give at least one row.")
-    return ColumnNames().apply(rows if isinstance(rows, Dataset) else Dataset.from_list(list(rows)))
+    return ColumnNames().apply(rows if isinstance(rows, Dataset) else as_table(rows))
 
 
 def as_text(value: Any, role: str, number: int) -> str:
     """A cell as text. A conversation of several turns becomes one "role: content" line a turn."""
+    value = None if isinstance(value, float) and math.isnan(value) else value
     if isinstance(value, str | int | float):
         return str(value)
     if isinstance(value, list) and all(isinstance(t, dict) and isinstance(t.get("content"), str) for t in value):
@@ -63,7 +66,7 @@ def require_targets(dataset: Dataset) -> None:
     columns = set(dataset.column_names)
     if not (columns & {"messages", "steps"} or {"prompt", "completion"} <= columns or "text" in columns):
         raise ValueError(
-            "Training needs a `text` column, `prompt` and `completion`, or `messages`; name others with "
+            "The data needs a `text` column, `prompt` and `completion`, or `messages`; name others with "
             f"--text_column, or --prompt_column and --completion_column. {describe_columns(dataset)}"
         )
 

@@ -4,24 +4,34 @@ import csv
 import gzip
 import json
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
-import pyarrow as pa
 from datasets import Dataset, IterableDataset, load_dataset, load_from_disk
 from datasets.exceptions import DatasetGenerationError
+
+from .tables import ROLES, as_table
 
 Row = dict[str, Any]
 
 
-def load_rows(source: str | Path, split: str = "train", config: str | None = None, streaming: bool = False) -> Any:
-    """A file's rows, or one split of a folder or Hub data set: a `Dataset`, or an `IterableDataset` if `streaming`."""
+def load_rows(
+    source: str | Path,
+    split: str = "train",
+    config: str | None = None,
+    streaming: bool = False,
+    text_columns: Iterable[str] = (),
+) -> Any:
+    """A file's rows, or one split of a folder or Hub data set: a `Dataset`, or an `IterableDataset` if `streaming`.
+
+    In `text_columns`, and in columns named for a role, a JSON file's decimals are read as they are spelt.
+    """
     path = Path(source).expanduser()
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     if path.is_file():
-        dataset = _read_file(path, suffix, streaming)
+        dataset = _read_file(path, suffix, streaming, {name.casefold() for name in (*ROLES, *text_columns)})
     elif (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
         dataset = load_from_disk(str(path))
     elif not path.exists() and (suffix in (*PARSERS, ".parquet") or path.is_absolute() or len(path.parts) > 2):
@@ -41,36 +51,44 @@ def load_rows(source: str | Path, split: str = "train", config: str | None = Non
     return dataset.to_iterable_dataset() if streaming and isinstance(dataset, Dataset) else dataset
 
 
-def _read_file(path: Path, suffix: str, streaming: bool) -> Dataset | IterableDataset:
+def _read_file(path: Path, suffix: str, streaming: bool, text_columns: set[str]) -> Dataset | IterableDataset:
     if suffix == ".parquet":
         return Dataset.from_parquet(str(path))
     if suffix not in PARSERS:
         raise ValueError(f"Cannot tell the format of {path}. Name it {', '.join(PARSERS)} or .parquet.")
-    if streaming:
-        return IterableDataset.from_generator(partial(_rows_of, path, suffix))
-    rows = list(_rows_of(path, suffix))
-    names = dict.fromkeys(name for row in rows for name in row)
-    try:
-        return Dataset.from_dict({name: [row.get(name) for row in rows] for name in names})
-    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
-        raise ValueError(f"{path}: a column mixes kinds of value ({error}). Give each column one kind.") from error
+    rows = partial(_rows_of, path, suffix, text_columns)
+    return IterableDataset.from_generator(rows) if streaming else as_table(list(rows()))
 
 
-def _rows_of(path: Path, suffix: str) -> Iterator[Row]:
+def _rows_of(path: Path, suffix: str, text_columns: set[str]) -> Iterator[Row]:
     open_file: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with open_file(path, "rt", encoding="utf-8-sig") as file:
-            yield from filter(None, PARSERS[suffix](file))
+            for row in filter(None, PARSERS[suffix](file)):
+                yield {name: _spelt(cell) if name.casefold() in text_columns else cell for name, cell in row.items()}
     except UnicodeError as error:
         raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
     except (ValueError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ValueError(f"{path}: {error}") from error
 
 
+class _Decimal(float):
+    """Remembers how a file spelt it: as an answer, 3.50 is not 3.5."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+
+def _spelt(cell: Any) -> Any:
+    """Decimals as their text. A whole number stays one, since it may be the index of a choice."""
+    if isinstance(cell, list):
+        return [str(item) if type(item) is int else _spelt(item) for item in cell]
+    return cell.spelling if isinstance(cell, _Decimal) else cell
+
+
 def _parse_json(text: str, first_line: int = 1) -> Any:
     try:
-        # A decimal keeps its spelling, as in a CSV file: an answer of 3.50 is not 3.5.
-        return json.loads(text, parse_float=str)
+        return json.loads(text, parse_float=_Decimal)
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         raise ValueError(f"line {line} is not valid JSON ({error.msg}). Repair or remove it.") from error
@@ -79,7 +97,7 @@ def _parse_json(text: str, first_line: int = 1) -> Any:
 def _as_row(value: Any, place: str) -> Row:
     if not isinstance(value, dict):
         raise ValueError(f'{place} is not a JSON object. Rows look like {{"prompt": "...", "completion": "..."}}.')
-    return {name: str(cell) if type(cell) is int else cell for name, cell in value.items()}
+    return value
 
 
 def _json_lines(file: TextIO) -> Iterator[Row]:
@@ -100,12 +118,16 @@ def _json(file: TextIO) -> Iterator[Row]:
     return (_as_row(item, f"item {number}") for number, item in enumerate(_parse_json(file.read()), 1))
 
 
-def _table(file: TextIO) -> Iterator[Row]:
+def _csv(file: TextIO) -> Iterator[Row]:
     # Prose is full of commas and semicolons, so only the header is evidence of the separator.
     try:
         delimiter = csv.Sniffer().sniff(_first_line(file).strip("\n"), ",;\t|").delimiter
     except csv.Error:
         delimiter = ","
+    return _table(file, delimiter)
+
+
+def _table(file: TextIO, delimiter: str) -> Iterator[Row]:
     csv.field_size_limit(2**31 - 1)
     reader = csv.reader(file, delimiter=delimiter, strict=True)
     records = (cells for cells in reader if any(cell.strip() for cell in cells))
@@ -118,6 +140,12 @@ def _table(file: TextIO) -> Iterator[Row]:
                 raise ValueError(
                     f"line {reader.line_num} has {len(cells)} cells, but the header has {len(header)}. The first "
                     f"line must be the header, and a cell that holds {delimiter!r} needs double quotes around it."
+                )
+            # Many TSV files use no quoting, and a cell of theirs that opens with a quote would swallow later rows.
+            if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                raise ValueError(
+                    f"the quoted cell that ends on line {reader.line_num} may be several rows. "
+                    "Save the file as CSV or JSON Lines."
                 )
             yield {name: cell for name, cell in zip(header, cells, strict=True) if name}
     except csv.Error as error:
@@ -132,7 +160,7 @@ PARSERS: dict[str, Callable[[TextIO], Iterator[Row]]] = {
     ".jsonl": _json_lines,
     ".ndjson": _json_lines,
     ".json": _json,
-    ".csv": _table,
-    ".tsv": _table,
+    ".csv": _csv,
+    ".tsv": partial(_table, delimiter="\t"),
     ".txt": _text,
 }

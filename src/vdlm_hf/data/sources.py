@@ -1,7 +1,7 @@
 """Where a run's rows come from, and how some are held out."""
 
 import random
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,22 +25,22 @@ class DataOptions(ColumnNames):
         default=None, metadata={"help": "The split to evaluate on, of eval_dataset_name or else of dataset_name."}
     )
 
-    def load(self, streaming: bool = False) -> tuple[Any, Dataset | None]:
+    def load(self, streaming: bool = False, optional: Collection[str] = ()) -> tuple[Any, Dataset | None]:
         """Training rows, and evaluation rows if any were named."""
         evaluation = None
         if self.dataset_name is None:
             train, evaluation = (Dataset.from_list(rows) for rows in word_problems().values())
         else:
-            train = self.read(self.dataset_name, self.dataset_train_split, streaming)
+            train = self.read(self.dataset_name, self.dataset_train_split, streaming, optional)
         if source := self.eval_dataset_name or (self.dataset_test_split and self.dataset_name):
             if not self.eval_dataset_name and Path(source).is_file():
                 raise ValueError(f"{source} is one file, so it has no splits. Pass --eval_dataset_name instead.")
-            evaluation = self.read(source, self.dataset_test_split or "test")
+            evaluation = self.read(source, self.dataset_test_split or "test", optional=optional)
         return train, evaluation
 
-    def read(self, source: str, split: str, streaming: bool = False) -> Any:
+    def read(self, source: str, split: str, streaming: bool = False, optional: Collection[str] = ()) -> Any:
         config = self.dataset_config if source == self.dataset_name else None
-        return self.apply(load_rows(source, split, config, streaming))
+        return self.apply(load_rows(source, split, config, streaming, self.named_columns.values()), optional)
 
 
 def hold_out(keys: Sequence[Hashable], share: float, most: int, seed: int) -> tuple[list[int], list[int]]:

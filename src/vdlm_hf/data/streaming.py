@@ -1,12 +1,15 @@
 """Training on rows that are read as they are needed."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import count, islice
 from typing import Any
 
 from datasets import Dataset
 from datasets import IterableDataset as StreamedRows
 from torch.utils.data import IterableDataset
+
+from .tables import as_table
 
 ROWS_PER_READ = 1024
 
@@ -15,9 +18,13 @@ def is_stream(rows: Any) -> bool:
     return isinstance(rows, StreamedRows)
 
 
+def head_of(rows: Iterable[Any], size: int) -> list[Any]:
+    return list(islice(rows, size))
+
+
 def head(rows: Any, size: int) -> Any:
     """A stream's first rows, from which a model is sized and fitted. Any other data set is returned whole."""
-    return list(islice(rows, size)) if is_stream(rows) else rows
+    return head_of(rows, size) if is_stream(rows) else rows
 
 
 class StreamedVisits(IterableDataset[tuple[int, Any]]):
@@ -39,9 +46,10 @@ class StreamedVisits(IterableDataset[tuple[int, Any]]):
     def _examples(self) -> Iterator[Any]:
         for epoch in count():
             self.rows.set_epoch(epoch)
-            for number, columns in enumerate(self.rows.iter(ROWS_PER_READ)):
+            remaining = iter(self.rows)
+            for number, rows in enumerate(iter(partial(head_of, remaining, ROWS_PER_READ), [])):
                 try:
-                    yield from self.read(Dataset.from_dict(columns))
+                    yield from self.read(as_table(rows))
                 except ValueError as error:
                     raise ValueError(
                         f"Counting from row {number * ROWS_PER_READ + 1} of the stream: {error}"

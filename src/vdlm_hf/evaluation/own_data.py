@@ -15,7 +15,7 @@ TEXT_COLUMNS = ("text", "completion", "ref")
 
 
 def completion_problems(data: str | Path, split: str, columns: ColumnNames) -> list[Problem]:
-    dataset = columns.apply(load_rows(data, split))
+    dataset = columns.apply(load_rows(data, split, text_columns=columns.named_columns.values()))
     if not {"prompt", "messages"} & set(dataset.column_names):
         raise ValueError(f"There is no `prompt` column; name it with --prompt_column. {describe_columns(dataset)}")
     problems = [_completion_problem(row, number) for number, row in enumerate(dataset.to_list(), 1)]

@@ -7,6 +7,15 @@ def default_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
+def available_device(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(
+            f"The device {name!r} is not available. This machine's default is {default_device()}."
+        ) from error
+
+
 def has_fast_bf16(device: torch.device) -> bool:
     """Whether bf16 matrix products run in hardware. Emulated ones are far slower than fp32."""
     if device.type == "cuda":

@@ -1,5 +1,6 @@
 """Loads a model that the user named, without running any code that came with it."""
 
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoModel
@@ -8,12 +9,22 @@ from transformers.utils import find_adapter_config_file, is_peft_available
 from .base import VersionedConfig
 
 
+def load_config(name: str, revision: str | None = None) -> Any:
+    try:
+        return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+    except OSError as error:
+        if Path(name).exists():
+            raise
+        reason = str(error).partition("\n")[0]
+        raise ValueError(f"There is no folder {name}, and the Hub gave no such model ({reason})") from error
+
+
 def load_model(name: str, revision: str | None = None) -> Any:
     """One of the three models, or a PEFT adapter on one, from a folder or Hub id."""
     options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
     if find_adapter_config_file(name, revision=revision) is None:
         # Checked first, since a foreign model's weights may take long to download.
-        _require_ours(AutoConfig.from_pretrained(name, **options), name)
+        _require_ours(load_config(name, revision), name)
     elif not is_peft_available():
         raise ValueError(f'{name} is a PEFT adapter. In the clone of vdlm_hf, run: pip install ".[peft]"')
     model = AutoModel.from_pretrained(name, **options)

@@ -59,6 +59,13 @@ class StageTrainer(SharingTrainer):
                 raise ValueError(f"{self.args.output_dir} holds no finished checkpoint. Train without resuming.")
         return super().train(resume_from_checkpoint, **kwargs)
 
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        # Resumed at its last step, the stock loop would take one more before it noticed.
+        if self.state.global_step >= self.state.max_steps:
+            self.control.should_training_stop = True
+        else:
+            super()._run_epoch(*args, **kwargs)
+
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         # The stock estimate is wrong for these models, and counts every parameter at every step.
         return 0

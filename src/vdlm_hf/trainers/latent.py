@@ -87,6 +87,10 @@ class LatentTrainer(StageTrainer):
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
         return super().evaluate(self.encode_splits(eval_dataset), *args, **kwargs)
 
+    def predict(self, test_dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """The metrics alone. For texts, call the model's `generate`."""
+        return super().predict(self.encode_splits(test_dataset), *args, **kwargs)
+
     def _get_dataloader(self, dataset: Visits, *args: Any, **kwargs: Any) -> Any:
         self.data_collator = dataset.collate
         return super()._get_dataloader(dataset, *args, **kwargs)

@@ -9,9 +9,12 @@ from transformers import TrainingArguments
 from ..data.cache import EncodingCache
 from ..data.streaming import is_stream
 from ..models.encoder import SpanEncoder
+from ..models.hardware import available_device
 from .arguments import StageArguments
 from .options import EncoderOptions, option
 from .sizing import default_steps, given
+
+ENCODER_DTYPES = ("auto", "float32", "bfloat16", "float16")
 
 
 @dataclass
@@ -35,6 +38,12 @@ class LatentArguments(EncoderOptions, StageArguments):
     def __post_init__(self) -> None:
         if self.use_muon is None:
             self.use_muon = self.optim == TrainingArguments.optim and not self.shards_weights
+        if self.encoder_dtype not in ENCODER_DTYPES:
+            raise ValueError(
+                f"`encoder_dtype` must be one of {', '.join(ENCODER_DTYPES)}, not {self.encoder_dtype!r}."
+            )
+        if self.encoder_device:
+            available_device(self.encoder_device)
         self.require_at_least(0, "latent_size", "max_cache_gb", "learning_rate")
         self.require_at_least(1, "min_span_chars", "max_span_chars", "per_device_train_batch_size")
         super().__post_init__()

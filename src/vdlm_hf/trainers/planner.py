@@ -38,6 +38,7 @@ PROMPTS_FOR_STATISTICS = 512
 class PlannerTrainingArguments(PlannerOptions, LatentArguments):
     def __post_init__(self) -> None:
         self.require_at_least(1, "masks_per_example", "hidden_size", "num_slots", "max_prompt_tokens")
+        self.require_at_least(1, "intermediate_size", "num_attention_heads", "num_key_value_heads")
         self.require_share("suffix_mask_share", "prompt_dropout")
         super().__post_init__()
 
@@ -120,7 +121,7 @@ def _planner_for(
         refuse_another_encoder(args, encoder)
     else:
         encoder = new_encoder(args, start).to(args.device)
-    slots = args.num_slots or slots_for([len(example.target.spans) for example in examples])
+    slots = args.num_slots or slots_for(examples)
     if continuing:
         refuse_conflicts(args, {name: getattr(start.config, name) for name in PLANNER_SHAPE_OPTIONS})
         slots = max(slots, start.config.num_slots)

@@ -50,6 +50,8 @@ class RendererTrainingArguments(RendererOptions, LatentArguments):
             raise ValueError(
                 "The renderer decodes while it trains, so it cannot be sharded. Use plain data parallelism."
             )
+        if self.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
+            raise ValueError("The renderer runs its schedule once for each network, so it must not follow a metric.")
         # Each phase leaves one of the two networks idle.
         self.ddp_find_unused_parameters = True
         super().__post_init__()
@@ -131,6 +133,13 @@ class RendererTrainer(LatentTrainer):
 
     def _load_from_checkpoint(self, checkpoint: str, model: nn.Module | None = None) -> None:
         super()._load_from_checkpoint(checkpoint, model)
+        self._restore_phase(checkpoint)
+
+    def _load_best_model(self) -> None:
+        super()._load_best_model()
+        self._restore_phase(self.state.best_model_checkpoint)
+
+    def _restore_phase(self, checkpoint: str) -> None:
         if Path(checkpoint, CONFIG_NAME).is_file():
             self.base_model.config.corrector_is_trained = Vec2TextConfig.from_pretrained(
                 checkpoint
@@ -153,6 +162,9 @@ class RendererTrainer(LatentTrainer):
             steps_into_correction = self.state.global_step - self.hypothesizer_steps(self.state.max_steps)
             if steps_into_correction == 0 and not correcting:
                 renderer.start_corrector_from_hypothesizer()
+            if steps_into_correction == 0:
+                # From here on the loss is the corrector's, and earlier scores do not compare.
+                self.state.best_metric = None
             correcting = steps_into_correction >= 0
             renderer.config.corrector_is_trained |= correcting
 

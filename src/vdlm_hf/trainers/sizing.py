@@ -4,14 +4,18 @@ None depends on a clock, so a run gives the same model on a busy machine, or whe
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from ..data.examples import Example
 from .options import PlannerOptions, RendererOptions
 
 HEAD_SIZE = 32
 MAX_DEFAULT_SLOTS = 32
+# Spans that are merged to fit the slots should stay about this short, well within an encoder's window.
+MERGED_SPAN_CHARS = 240
 REFERENCE_BATCH_SIZE = 64
 MOST_CPU_STEPS = 3500
 
@@ -68,11 +72,13 @@ def renderer_shape(options: RendererOptions, spans: int, device: torch.device) -
     }
 
 
-def slots_for(span_counts: list[int]) -> int:
+def slots_for(examples: Sequence[Example]) -> int:
     """Enough for every target, or for 99% of them when a few are far longer: every slot costs time in every row."""
-    counts = sorted(span_counts)
+    counts = sorted(len(example.target.spans) for example in examples)
     usual = counts[math.ceil(0.99 * len(counts)) - 1]
-    return min(counts[-1] if counts[-1] <= max(8, 1.5 * usual) else usual, MAX_DEFAULT_SLOTS)
+    longest = max((len(str(example.target)) for example in examples if example.prompt is not None), default=0)
+    enough = counts[-1] if counts[-1] <= max(8, 1.5 * usual) else max(usual, 2 + longest // MERGED_SPAN_CHARS)
+    return min(enough, counts[-1], MAX_DEFAULT_SLOTS)
 
 
 def default_steps(examples: int, global_batch_size: int, device: torch.device) -> int:

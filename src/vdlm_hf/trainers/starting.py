@@ -14,6 +14,7 @@ from transformers.utils import find_adapter_config_file
 from ..data.cache import CachedRows
 from ..data.examples import Example
 from ..models.encoder import DEFAULT_ENCODER, SpanEncoder
+from ..models.loading import load_config
 from ..models.vdlm import VDLMConfig
 from ..models.vec2text import Vec2TextConfig
 from .adapters import load_merged
@@ -31,7 +32,7 @@ def load_if_ours(model: Any, options: EncoderOptions) -> Any:
         return model
     if find_adapter_config_file(str(model)):
         return load_merged(str(model), partial(load_if_ours, options=options))
-    if not isinstance(AutoConfig.from_pretrained(model, trust_remote_code=False), VDLMConfig | Vec2TextConfig):
+    if not isinstance(load_config(str(model)), VDLMConfig | Vec2TextConfig):
         return str(model)
     placement = {"encoder_dtype": options.encoder_dtype, "encoder_device": options.encoder_device}
     return AutoModel.from_pretrained(model, dtype="float32", **placement)

@@ -14,7 +14,7 @@ from transformers import set_seed
 from transformers.trainer_utils import EvalLoopOutput
 
 from ..data.answered import AnsweredPrompts, read_answers
-from ..data.cache import Encoding
+from ..data.cache import Encoding, LiveEncoding
 from ..data.encoded import EncodedPlans, EncodedPrompts
 from ..data.examples import as_dataset, read_prompts
 from ..data.sources import hold_out
@@ -109,6 +109,10 @@ class LatentTraceRLTrainer(LatentTrainer):
         data.key = AnswerKey(*answers, model.encoder) if answers else None
         return data
 
+    def _encode_batch(self, examples: list[Any]) -> dict[str, Any]:
+        data = self.encode(examples, LiveEncoding(self.base_model.encoder))
+        return data.collate(data.rows) | {"data": data}
+
     def _encode_solutions(self, rows: Any) -> EncodedPlans:
         model = self.base_model
         return EncodedPlans(read_plans(rows, model.config, self.args.seed), model, self.args.cache_for(model.encoder))
@@ -167,7 +171,7 @@ class LatentTraceRLTrainer(LatentTrainer):
         group, draws = self.args.num_generations, RowDraws(self.args.seed, inputs["visits"])
         rollout = roll_out(self.base_model, prompts, group, self.exploration, draws)
         rows = [row for row in inputs["rows"] for _ in range(group)]
-        objective, rewards = self._rewards(rollout.plan, inputs["data"], rows)
+        objective, rewards = self._rewards(rollout.plan, inputs.get("data", self.sample), rows)
         with torch.no_grad():
             void = ends_wrongly(self.reference, reference_prompts, rollout.plan)
         rewards = {name: reward.masked_fill(void, 0) for name, reward in rewards.items()}

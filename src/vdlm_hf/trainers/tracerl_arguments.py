@@ -54,6 +54,8 @@ class LatentTraceRLTrainingArguments(MaskingOptions, LatentArguments):
         self.require_share("gamma", "lam", "epsilon")
         if self.shards_weights:
             raise ValueError("Latent TraceRL does not shard weights. Launch it with plain data parallelism.")
+        if self.load_best_model_at_end and self.metric_for_best_model is None:  # type: ignore[has-type]
+            self.metric_for_best_model = "reward"
         if self.bf16 is None and self.num_iterations > 1:
             # Rounding the means to bf16 would move the ratios by about as much as an update does.
             self.bf16 = False

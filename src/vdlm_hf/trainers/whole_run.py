@@ -11,7 +11,7 @@ from typing import Any
 from datasets import Dataset
 from transformers import ProgressCallback
 
-from ..data.examples import as_dataset, prompt_and_completion, read_examples, require_targets
+from ..data.examples import as_dataset, prompt_and_completion, read_examples
 from ..data.sources import hold_out
 from ..evaluation.scoring import as_continuation, best_sampler, score
 from ..hub.cards import write_card
@@ -44,14 +44,19 @@ class WholeRun:
         self.histories: dict[str, list[dict[str, Any]]] = {}
         self.settings: dict[str, dict[str, Any]] = {}
         train, evaluation = options.load()
-        require_targets(train := as_dataset(train))
+        train = as_dataset(train)
         self.folder = RunFolder(options.output_dir, self._identity(train, evaluation))
         # Read whole, so that an error gives a row's number in the user's file.
-        read_examples(train, *span_bounds(options, None))
+        self.given_rows = train
+        for name, rows in [("training", train)] + [("evaluation", evaluation)] * (evaluation is not None):
+            try:
+                read_examples(rows, *span_bounds(options, None))
+            except ValueError as error:
+                raise ValueError(f"In the {name} data: {error}") from error
         if evaluation is None:
             train, evaluation = self._hold_out(train, EVALUATION_SHARE, MOST_EVALUATION_PROMPTS)
         if evaluation is None:
-            raise ValueError("Too few distinct rows to hold a tenth out. Give ten or more, or --eval_dataset_name.")
+            raise ValueError("Too few distinct prompts to hold a tenth out. Give ten or more, or --eval_dataset_name.")
         self.evaluation_rows = evaluation
         self.train_rows, self.development_rows = self._hold_out(train, DEVELOPMENT_SHARE, MOST_DEVELOPMENT_PROMPTS)
 
@@ -77,7 +82,7 @@ class WholeRun:
         start = self._starting_model()
         bounds = span_bounds(self.options, getattr(start, "config", None))
         # Making training arguments resets accelerate's state, so every stage's are made before any trainer.
-        rl_stage = RLStage(self.options, self.train_rows, bounds, str(self.folder.work / "tracerl"))
+        rl_stage = RLStage(self.options, self.given_rows, bounds, str(self.folder.work / "tracerl"))
         stages = self._prepare_stages(start)
         model = stages["planner"].model
         evaluation = read_examples(self.evaluation_rows, *bounds)
@@ -90,7 +95,7 @@ class WholeRun:
             if development:
                 _say("Choosing the sampler on held-out training rows")
                 model.generation_config = model.generation_config.overridden(**best_sampler(model, development))
-            _say("Latent RL " + (rl_outcome := rl_stage.run(model, development, self._train)))
+            _say("Latent RL " + (rl_outcome := rl_stage.run(model, self.train_rows, development, self._train)))
             _say(f"Generating for {len(evaluation)} evaluation rows")
             scores, predictions = score(model, evaluation)
             facts = {

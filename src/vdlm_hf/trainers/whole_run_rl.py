@@ -7,7 +7,7 @@ from typing import Any
 from datasets import Dataset
 
 from ..data.answered import inferred_template, read_answers
-from ..data.examples import Example, read_examples
+from ..data.examples import Example, read_examples, read_prompts
 from ..evaluation.scoring import score
 from .rl.answers import UnlikeAnswersError
 from .tracerl import LatentTraceRLTrainer
@@ -23,32 +23,24 @@ class RLStage:
     """Checks the answers when it is made, before any training. `obstacle` says why it will not run, if it will not."""
 
     def __init__(self, options: WholeRunOptions, rows: Dataset, bounds: tuple[int, int], folder: str) -> None:
-        self.options, self.rows, self.obstacle = options, rows, None
-        template, asked_for = options.answer_template, bool(options.answer_template or options.rl_steps)
-        if options.rl_steps == 0:
-            self.obstacle = "rl_steps is 0"
-        elif not asked_for and not (
-            "answer" in rows.column_names and all(a not in (None, "") for a in rows["answer"])
-        ):
-            self.obstacle = "not every row has an answer"
-        else:
-            answers, _ = read_answers(rows, template)
-            wording = inferred_template(
-                answers, [example.target.spans[-1] for example in read_examples(rows, *bounds)]
+        self.options, template = options, None
+        self.obstacle = "rl_steps is 0" if options.rl_steps == 0 else None
+        try:
+            template = None if self.obstacle else _answer_template(rows, options.answer_template, bounds)
+        except ValueError as error:
+            if options.answer_template or options.rl_steps:
+                raise ValueError(f"RL cannot run. {error} Or pass --rl_steps 0.") from error
+            self.obstacle = (
+                "the rows have no answers"
+                if "answer" not in rows.column_names
+                else "the answers do not suit it; --rl_steps 1 says why"
             )
-            if wording is None or (template and wording != "{}"):
-                self.obstacle = (
-                    f"most completions do not end in a span that words their answer, such as {answers[0]!r}"
-                )
-            template = template or wording
-        if self.obstacle and asked_for and options.rl_steps != 0:
-            raise ValueError(f"RL cannot run: {self.obstacle}. Check --answer_template, or pass --rl_steps 0.")
         steps = options.rl_steps or options.max_steps or DEFAULT_STEPS
         self.args = options.for_stage(
             LatentTraceRLTrainingArguments, folder, steps, answer_template=template, learning_rate=None
         )
 
-    def run(self, model: Any, development: Sequence[Example], train: Callable[[str, Any], None]) -> str:
+    def run(self, model: Any, rows: Dataset, development: Sequence[Example], train: Callable[[str, Any], None]) -> str:
         """Post-train `model`, or leave it as it is. Returns what happened."""
         if self.obstacle or not development:
             return f"skipped: {self.obstacle or 'too few rows to hold some out'}"
@@ -57,7 +49,7 @@ class RLStage:
             return "skipped: every held-out answer is right already"
         weights = copy.deepcopy(model.planner.state_dict())
         try:
-            trainer = LatentTraceRLTrainer(model, None, self.args, self.rows, sft_dataset=self.rows)
+            trainer = LatentTraceRLTrainer(model, None, self.args, rows, sft_dataset=rows)
         except UnlikeAnswersError:
             return "skipped: the planner's final spans are still far from the answers"
         train("planner by RL", trainer)
@@ -67,3 +59,15 @@ class RLStage:
             model.planner.load_state_dict(weights)
             return f"undone: held-out {change}"
         return f"kept: held-out {change}"
+
+
+def _answer_template(rows: Dataset, template: str | None, bounds: tuple[int, int]) -> str:
+    """The given template or an inferred one, checked against the completions' last spans."""
+    read_prompts(rows)
+    answers, _ = read_answers(rows, template)
+    wording = inferred_template(answers, [example.target.spans[-1] for example in read_examples(rows, *bounds)])
+    if wording is None or (template and wording != "{}"):
+        raise ValueError(
+            f"Most completions do not end in their answer, such as {answers[0]!r}: check --answer_template."
+        )
+    return template or wording

@@ -232,7 +232,10 @@ class SpanEncoder(LibraryModel):
         return [torch.cat([next(in_order) for _ in row]) for row in windows_by_row]
 
     def span_ids(self, spans: Sequence[str]) -> list[list[int]]:
-        remedy = "That is all the encoder reads at once: split the text, or choose an encoder with a longer window."
+        remedy = (
+            "That is all the encoder reads at once. Split the text (in training: raise `num_slots`, or lower "
+            "`max_span_chars`), or choose an encoder with a longer window."
+        )
         return self.windows.ids_within(spans, self.windows.capacity, remedy)
 
     def project(self, embeddings: torch.Tensor) -> torch.Tensor:

@@ -133,7 +133,11 @@ class VDLMGenerationMixin(SettingsGenerationMixin):
             fixed_spans: For each prompt, spans that its plan must keep: a dict from slot to text, or a list with
                 `None` at each slot to fill, which also fixes the length. For a single string, one dict or list.
         """
+        if not isinstance(generation_config, VDLMGenerationConfig | None):
+            raise ValueError("`generation_config` must be a VDLMGenerationConfig. Or pass its settings as keywords.")
         settings = (generation_config or self.generation_config).overridden(**overrides)
+        if isinstance(prompts, Mapping):
+            prompts, attention_mask = prompts.get("input_ids"), prompts.get("attention_mask")
         if (prompts is None) == (input_ids is None):
             raise ValueError("Pass either prompts or input_ids. For no prompt, pass an empty string.")
         if settings.render and self.renderer is None:
@@ -197,6 +201,8 @@ class VDLMGenerationMixin(SettingsGenerationMixin):
             if isinstance(spans, str):
                 raise ValueError("A prompt's `fixed_spans` must be a dict or a list of spans, not a string.")
             by_slot = spans if isinstance(spans, Mapping) else dict(enumerate(spans or ()))
+            if not all(isinstance(text, str | None) for text in by_slot.values()):
+                raise ValueError("Each fixed span must be a string. For one string prompt, pass one dict or list.")
             if outside := [slot for slot in by_slot if slot not in range(slots)]:
                 raise ValueError(f"`fixed_spans` uses slot {outside[0]!r}, but the slots are 0 to {slots - 1}.")
             if spans and not isinstance(spans, Mapping):

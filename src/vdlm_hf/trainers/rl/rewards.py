@@ -1,5 +1,6 @@
 """The built-in reward, and users' own functions on latents or on rendered text."""
 
+import asyncio
 import inspect
 import math
 from collections.abc import Callable, Sequence
@@ -43,7 +44,7 @@ class Rewards:
     ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         """What to maximise for each plan, NaN if nothing applies; and each function's own rewards, to report."""
         inputs = extras | data.columns_of(rows) | {"latents": plan.latents, "span_mask": plan.span_mask}
-        rendered = self._render(plan) if self.uses_text else {}
+        rendered = self._render(plan, data.conversational) if self.uses_text else {}
         objectives, reported = [], {}
         for number, function in enumerate(self.functions):
             if isinstance(function, str):
@@ -64,13 +65,14 @@ class Rewards:
         total = (torch.where(applies, stacked, 0) * stacked.new_tensor(self.weights)).sum(1)
         return torch.where(applies.any(1), total, torch.nan)
 
-    def _render(self, plan: Plan) -> dict[str, Any]:
+    def _render(self, plan: Plan, as_messages: bool) -> dict[str, Any]:
         model, latents = self.model, plan.latents.detach()[plan.span_mask]
         spans = iter(model.renderer.invert(latents, num_steps=model.generation_config.num_corrections).texts)
         steps = [[next(spans) for _ in range(count)] for count in plan.span_mask.sum(1).tolist()]
         texts = joined(steps, plan, model.config.separators)
         ids = model.renderer.tokenizer(texts, verbose=False).input_ids
-        return {"completions": texts, "completion_steps": steps, "completion_ids": ids}
+        completions = [[{"role": "assistant", "content": text}] for text in texts] if as_messages else texts
+        return {"completions": completions, "completion_steps": steps, "completion_ids": ids}
 
 
 def _call(function: Callable[..., Any], name: str, inputs: dict[str, Any], plan: Plan) -> torch.Tensor:
@@ -78,6 +80,8 @@ def _call(function: Callable[..., Any], name: str, inputs: dict[str, Any], plan:
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         inputs = {key: value for key, value in inputs.items() if key in parameters}
     rewards = function(**inputs)
+    if inspect.iscoroutine(rewards):
+        rewards = asyncio.run(rewards)
     if not isinstance(rewards, torch.Tensor):
         listed = [None] * len(plan.latents) if rewards is None else rewards
         rewards = torch.tensor([math.nan if reward is None else float(reward) for reward in listed])
