@@ -85,7 +85,8 @@ def test_another_encoding_and_a_missing_file(tmp_path):
 
 
 def test_json_numbers_keep_their_meaning(tmp_path):
-    lines = '{"answer": 2, "choices": [2, 3, 4.50], "score": 1, "meta": [1]}\n{"answer": 0, "choices": [1], "score": 0.5, "meta": "x"}'
+    lines = '{"answer": 2, "choices": [2, 3, 4.50], "score": 1, "meta": [1]}\n'
+    lines += '{"answer": 0, "choices": [1], "score": 0.5, "meta": "x"}'
     rows = load_rows(write(tmp_path, "a.jsonl", lines))
     assert (read_answers(rows, None)[0], rows["score"][:], rows["meta"][:]) == (["4.50", "1"], [1, 0.5], ["[1]", "x"])
 

@@ -8,7 +8,7 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers.utils import logging
 
-from ..models.hardware import default_device
+from ..models.hardware import available_device, default_device
 from ..models.loading import load_model
 from ..models.ssm_mdlm import SSMMDLM
 from ..models.ssm_mdlm.settings import ORDERS as TOKEN_ORDERS
@@ -29,7 +29,7 @@ def main(argv: list[str]) -> None:
         require_free(trace)
     prompts = [prompt] if file is None else _read_prompts(file, column)
     logging.disable_progress_bar()
-    model = load_model(name, revision).to(device)
+    model = load_model(name, revision).to(available_device(device))
     if isinstance(model, VDLMForLatentDiffusion):
         _print_plans(model, prompts, settings, trace, as_json_lines=file is not None)
     elif isinstance(model, SSMMDLM):

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, AutoModel
 from transformers.utils import logging
 
 from ..models.encoder.openai_api import openai_embeddings
-from ..models.hardware import default_device
-from ..models.vdlm import VDLMConfig
-from ..models.vec2text import Vec2TextConfig
+from ..models.hardware import available_device, default_device
+from ..models.loading import load_model
+from ..models.vec2text import Vec2TextCorrector
 from ..models.vec2text.generation import PRECISIONS
 
 
@@ -36,7 +35,7 @@ def main(argv: list[str]) -> None:
     name, path, tensor, as_json, may_call_api, device = map(settings.pop, own)
 
     embeddings = _read_embeddings(path, tensor)
-    renderer = _load_renderer(name).to(device)
+    renderer = _load_renderer(name).to(available_device(device))
     if api := renderer.encoder.config.api:
         if not may_call_api:
             raise ValueError(f"{name} must send its hypotheses to OpenAI's {api}. Allow that with --openai.")
@@ -68,11 +67,9 @@ def _load_renderer(name: str) -> Any:
     logging.disable_progress_bar()
     remedy = "Give a model that has one, or turn a vec2text pair into one with `vdlm convert`."
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        model = load_model(name)
     except (OSError, ValueError) as error:
-        raise ValueError(f"Cannot read a renderer from {name}. {remedy}") from error
-    if isinstance(config, Vec2TextConfig):
-        return AutoModel.from_pretrained(name)
-    if isinstance(config, VDLMConfig) and config.renderer_config:
-        return AutoModel.from_pretrained(name).renderer
-    raise ValueError(f"{name} is a {config.model_type} model with no renderer. {remedy}")
+        raise ValueError(f"Cannot read a renderer from {name}: {error}. {remedy}") from error
+    if renderer := model if isinstance(model, Vec2TextCorrector) else getattr(model, "renderer", None):
+        return renderer
+    raise ValueError(f"{name} is a {model.config.model_type} model with no renderer. {remedy}")
