@@ -26,8 +26,8 @@ from vdlm_hf.trainers.whole_run_options import WholeRunOptions
 RL_ARMS = {
     "pathwise": {},
     "pathwise_sft": {},
-    "ppo": {"estimator": "ppo"},
-    "ppo_value": {"estimator": "ppo", "use_value_network": True},
+    "ppo": {"estimator": "ppo", "max_steps": 300},
+    "ppo_value": {"estimator": "ppo", "use_value_network": True, "max_steps": 300},
 }
 ARMS = ["start", "pathwise", "control", "pathwise_sft", "ppo", "ppo_value", "speed"]
 QUIET = {"disable_tqdm": True, "save_strategy": "no"}
@@ -74,23 +74,24 @@ class Experiment:
     def train_start(self):
         solved = self.folder / "solved.jsonl"
         solved.write_text("".join(json.dumps(row) + "\n" for row in self.solved))
-        files = {"dataset_name": str(solved), "eval_dataset_name": str(solved), "output_dir": self.start}
-        steps = {"planner_steps": 400, "renderer_steps": 400, "rl_steps": 0}
+        # The run's own score is not used, so it gets one row.
+        unused = self.folder / "unused.jsonl"
+        unused.write_text(json.dumps(self.solved[0]))
+        files = {"dataset_name": str(solved), "eval_dataset_name": str(unused), "output_dir": self.start}
+        steps = {"planner_steps": 400, "renderer_steps": 300, "rl_steps": 0}
         WholeRun(WholeRunOptions(**files, **steps, encoder=self.encoder, seed=self.seed, use_cpu=True)).run()
         model = AutoModel.from_pretrained(self.start)
-        return self.scores(model) | self.agreement(self.rl_trainer())
+        return self.scores(model)
 
     def rl_trainer(self, rewards=None, solutions=None, **settings):
         args = LatentTraceRLTrainingArguments(self.folder / "out", seed=self.seed, use_cpu=True, **QUIET, **settings)
         return LatentTraceRLTrainer(self.start, rewards, args, self.answered, sft_dataset=solutions)
 
-    def agreement(self, trainer):
-        return {"agreement": 100 * trainer.evaluate(self.test)["eval_reward_agreement"]}
-
     def post_train(self, arm):
         trainer = self.rl_trainer(solutions=self.solved if arm.endswith("_sft") else None, **RL_ARMS[arm])
         seconds = timed_training(trainer)
-        return {"seconds": seconds} | self.scores(trainer.model) | self.agreement(trainer)
+        agreement = 100 * trainer.evaluate(self.test)["eval_reward_agreement"]
+        return {"seconds": seconds, **self.scores(trainer.model), "agreement": agreement}
 
     def control(self):
         def trainer(steps):
