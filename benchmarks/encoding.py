@@ -52,15 +52,11 @@ def main():
             start = time.perf_counter()
             vectors[name] = side()
             seconds[name].append(time.perf_counter() - start)
-    print(
-        f"{len(spans)} spans, {torch.get_num_threads()} threads; duplicates alone give {len(spans) / len(set(spans)):.2f}"
-    )
+    print(f"{len(spans)} spans, {torch.get_num_threads()} threads; duplicates give {len(spans) / len(set(spans)):.2f}")
     for name in sides:
         ratio = statistics.median(a / b for a, b in zip(seconds["peer"], seconds[name], strict=True))
         cosine = torch.cosine_similarity(vectors[name], vectors["peer"]).min()
-        print(
-            f"{name}: {statistics.median(seconds[name]):.2f} s, {ratio:.2f} times the peer's speed, cosine >= {cosine:.5f}"
-        )
+        print(f"{name}: {statistics.median(seconds[name]):.2f} s, {ratio:.2f} times faster, cosine >= {cosine:.5f}")
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ class Attention(nn.Module):
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)
         trains_in_cpu_bf16 = query.requires_grad and query.is_cpu and query.dtype == torch.bfloat16
         if trains_in_cpu_bf16 and attention_mask is None and hidden.shape[1] <= MAX_UNFUSED_LENGTH:
-            # There the fused kernel's backward pass is several times slower, and short rows' scores take little memory.
+            # There the fused backward pass is several times slower, and short rows' scores take little memory.
             attend = eager_attention_forward
         attended, _ = attend(self, *heads, attention_mask, scaling=query.shape[-1] ** -0.5)
         return self.o_proj(attended.flatten(2))
