@@ -23,6 +23,7 @@ from vdlm_hf.evaluation.sample_quality import Scorer, token_entropy
 from vdlm_hf.models.ssm_mdlm import SSMMDLM, SSMMDLMConfig
 from vdlm_hf.models.ssm_mdlm.prompts import token_settings
 from vdlm_hf.models.vec2text.tokenization import train_tokenizer
+from vdlm_hf.trainers.muon import MuonWithAdamW, parameter_groups
 from vdlm_hf.trainers.ssm import SSMMDLMTrainer
 from vdlm_hf.trainers.ssm_arguments import SSMMDLMTrainingArguments
 
@@ -62,7 +63,7 @@ def trainer_for(
         dataloader_num_workers=args.workers,
         dataloader_persistent_workers=args.workers > 0,
         save_strategy="no",
-        logging_steps=500,
+        logging_steps=200,
         logging_nan_inf_filter=False,  # The filter waits for the device at every step.
         disable_tqdm=True,
         **settings,
@@ -103,9 +104,9 @@ def train(args: argparse.Namespace, folder: str) -> dict[str, Any]:
     )
     rows = [tokenize_rows(split, tokenizer, args.length) for split in texts]
     model = SSMMDLM(config, tokenizer)
-    trainer = trainer_for(
-        model, rows, args, folder, max_steps=args.pretrain_steps, learning_rate=1.5e-3, seed=args.seed
-    )
+    trainer = trainer_for(model, rows, args, folder, max_steps=args.pretrain_steps, seed=args.seed)
+    # With AdamW, a model this small spends its whole budget at the unigram entropy.
+    trainer.optimizer = MuonWithAdamW(parameter_groups(model, 0.01), args.pretrain_rate, (0.9, 0.98), 1e-8)
     trainer.add_callback(TimeLimit(args.pretrain_seconds))
     trainer.train()
     model.save_pretrained(folder)
@@ -158,6 +159,7 @@ def main() -> None:
         command.add_argument("--report", type=Path, required=True, help="The JSON file of figures and samples.")
     training.add_argument("--data", type=Path, required=True, help="A folder with train.txt[.gz] and valid.txt.")
     training.add_argument("--tokenizer", help="A folder or id. Default: a BPE trained on the corpus.")
+    training.add_argument("--pretrain_rate", type=float, default=4e-3)
     numbers = {
         "vocab_size": 8192,
         "hidden_size": 384,

@@ -26,8 +26,8 @@ from vdlm_hf.trainers.whole_run_options import WholeRunOptions
 RL_ARMS = {
     "pathwise": {},
     "pathwise_sft": {},
-    "ppo": {"estimator": "ppo", "max_steps": 300},
-    "ppo_value": {"estimator": "ppo", "use_value_network": True, "max_steps": 300},
+    "ppo": {"estimator": "ppo", "max_steps": 250},
+    "ppo_value": {"estimator": "ppo", "use_value_network": True, "max_steps": 250},
 }
 ARMS = ["start", "pathwise", "control", "pathwise_sft", "ppo", "ppo_value", "speed"]
 QUIET = {"disable_tqdm": True, "save_strategy": "no"}

@@ -1,4 +1,5 @@
 import json
+import resource
 import subprocess
 import sys
 
@@ -77,6 +78,28 @@ def test_an_interrupted_run_continues_to_the_same_model(train, tmp_path, monkeyp
     assert (train(save_steps=2), train(save_steps=2), train()) == (130, 0, 0)
     assert steps == [0, 1, 2, 3, 4, 5, 4, 5]
     assert "already holds this run, finished" in capsys.readouterr().err
+    torch.testing.assert_close(
+        *(load_file(tmp_path / name / "model.safetensors") for name in ("out", "whole")), atol=0, rtol=0
+    )
+
+
+def test_a_disk_that_fills_during_a_checkpoint_loses_no_finished_work(train, tmp_path, monkeypatch, capsys):
+    compute_loss, limits = PlannerTrainer.compute_loss, resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def filling_the_disk(self, *args, **kwargs):
+        if self.state.global_step == 3:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
+        return compute_loss(self, *args, **kwargs)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(PlannerTrainer, "compute_loss", filling_the_disk)
+        try:
+            status = train(save_steps=2)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert status == 1 and "Free some space" in capsys.readouterr().err
+    assert (train(save_steps=2), train("whole")) == (0, 0)
+    assert "Continuing the planner from checkpoint-2" in capsys.readouterr().err
     torch.testing.assert_close(
         *(load_file(tmp_path / name / "model.safetensors") for name in ("out", "whole")), atol=0, rtol=0
     )

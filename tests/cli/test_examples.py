@@ -94,6 +94,23 @@ def test_a_killed_script_resumes_to_the_same_weights(flags, tmp_path, stage):
     torch.testing.assert_close(weights(tmp_path / "killed"), weights(tmp_path / "whole"), atol=0, rtol=0)
 
 
+def test_a_script_killed_while_it_builds_the_cache_resumes_to_the_same_weights(flags, tmp_path):
+    # Killed with its second shard written but not yet in place, and with that shard's lock held.
+    dying = (
+        "import os, runpy, sys; calls = []; sys.argv = sys.argv[1:];"
+        "os.fsync = lambda _: os.kill(os.getpid(), 9) if calls else calls.append(1);"
+        "runpy.run_path(sys.argv[0], run_name='__main__')"
+    )
+    argv = flags("planner", "killed", cache_dir=tmp_path / "cache")
+    assert subprocess.run([sys.executable, "-c", dying, *argv]).returncode == -signal.SIGKILL
+    (finished,) = (tmp_path / "cache").rglob("*.bin")
+    written = finished.stat().st_mtime_ns
+    run_here(argv)
+    run_here(flags("planner", "whole"))
+    assert finished.stat().st_mtime_ns == written and not list((tmp_path / "cache").rglob("*.partial"))
+    torch.testing.assert_close(weights(tmp_path / "killed"), weights(tmp_path / "whole"), atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("stage", STAGES)
 def test_streaming_with_an_adapter(flags, tmp_path, trained_folder, rows_file, stage):
     settings = {"dataset_streaming": True, "use_peft": True, "eval_dataset_name": rows_file, "max_steps": 5}

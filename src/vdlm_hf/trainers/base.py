@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import sort_checkpoints
@@ -65,6 +66,16 @@ class StageTrainer(SharingTrainer):
             self.control.should_training_stop = True
         else:
             super()._run_epoch(*args, **kwargs)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            super()._save_checkpoint(*args, **kwargs)
+        except (OSError, RuntimeError, SafetensorError) as error:
+            # Each writer has its own error for a full disk, and torch's does not say so.
+            raise OSError(
+                f"Could not write a checkpoint in {self.args.output_dir} ({error}). Free some space if the disk is "
+                "full, then resume: earlier checkpoints are intact."
+            ) from error
 
     def floating_point_ops(self, inputs: dict[str, Any]) -> int:
         # The stock estimate is wrong for these models, and counts every parameter at every step.
