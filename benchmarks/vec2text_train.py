@@ -171,11 +171,11 @@ def main() -> None:
     parser.add_argument("--size", choices=SHAPES, default="small")
     parser.add_argument("--seconds", type=float, default=200)
     parser.add_argument("--repeat_tokens", type=int, default=4)
-    parser.add_argument("--recombined", type=int, default=300_000)
-    parser.add_argument("--hypotheses", type=int, default=98_304, help="for each of the corrector's rounds")
+    parser.add_argument("--recombined", type=int, default=60_000)
+    parser.add_argument("--hypotheses", type=int, default=49_152, help="for each of the corrector's rounds")
     parser.add_argument("--batch_size", type=int, default=512)
     args = parser.parse_args()
-    root, ends = args.output_dir, [start + share * args.seconds for share in PHASE_ENDS]
+    root = args.output_dir
     root.mkdir(parents=True)
     random.seed(0)
     torch.manual_seed(0)
@@ -193,6 +193,7 @@ def main() -> None:
     run = Run(model, texts, args.batch_size)
     print(f"{len(real)} real sentences, {len(texts)} in all, ready after {time.monotonic() - start:.0f} s", flush=True)
 
+    ends = [time.monotonic() + share * args.seconds for share in PHASE_ENDS]
     run.train(run.optimizer(model.hypothesizer), run.hypothesizer_batch, ends[0], final_rate=0.0)
     model.start_corrector_from_hypothesizer()
     optimizer = run.optimizer(model.corrector)

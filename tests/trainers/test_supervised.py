@@ -29,7 +29,7 @@ def test_the_planner_learns_and_only_it_changes(build, model):
     trainer.train()
     assert exact_share(fresh, ROWS[::2]) > 0.9
     assert trainer.evaluate(ROWS[3::4])["eval_stop_loss"] < before["eval_stop_loss"] * 2
-    assert all(torch.equal(weight, frozen[name]) for name, weight in fresh.renderer.state_dict().items())
+    assert all(torch.equal(weight.cpu(), frozen[name]) for name, weight in fresh.renderer.state_dict().items())
 
 
 def test_stage_one_then_fine_tuning_on_new_words(build, tmp_path):
@@ -60,7 +60,7 @@ def test_noise_makes_the_renderer_robust(build):
         trainer = build("renderer", latent_size=24, max_steps=200, corrector_share=0, **noise)
         trainer.train()
         assert trainer.evaluate(ROWS)["eval_exact_match"] > 0.9
-        latents = trainer.model.embed(SPANS * 10)
+        latents = trainer.model.embed(SPANS * 10).cpu()
         noisy = latents + 0.8 * RowDraws(0, range(len(latents))).normal(24)
         return sum(a == b for a, b in zip(trainer.model.invert(noisy).texts, SPANS * 10, strict=True)) / len(latents)
 

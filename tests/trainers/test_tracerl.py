@@ -188,7 +188,11 @@ def test_moving_the_end_earns_nothing(model):
 @pytest.mark.parametrize(
     ("rows", "settings", "message"),
     [
-        (SHIFTED, {}, "look nothing like.*--answer_template"),
+        (
+            [row | {"answer": row["completion"].split("\n")[0]} for row in ROWS],
+            {},
+            "look nothing like.*--answer_template",
+        ),
         ([{"prompt": "a"}], {}, "no `answer` column"),
         ([{"prompt": "a", "answer": "x", "choices": ["y", "z"]}], {}, "Row 1: the answer 'x'"),
         (ROWS, {"estimator": "pathwise", "extras": {"reward_funcs": lambda completions: None}}, "needs rewards with"),

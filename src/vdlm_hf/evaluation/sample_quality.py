@@ -34,7 +34,9 @@ class Scorer:
 
     def __init__(self, name_or_path: str = PUBLISHED_SCORER, device: str | torch.device | None = None) -> None:
         self.tokenizer = AutoTokenizer.from_pretrained(name_or_path, trust_remote_code=False)
-        model = AutoModelForCausalLM.from_pretrained(name_or_path, dtype=torch.float32, trust_remote_code=False)
+        model = AutoModelForCausalLM.from_pretrained(
+            name_or_path, dtype=torch.float32, use_kernels=False, trust_remote_code=False
+        )
         self.model = model.to(device or default_device())
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:

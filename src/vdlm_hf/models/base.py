@@ -49,6 +49,11 @@ class LibraryModel(PreTrainedModel):
     # Supplied by `vdlm_hf.hub`, which builds on the models and so cannot be imported here.
     uploader: ClassVar[Callable[..., Any]]
 
+    @classmethod
+    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
+        # On a GPU host transformers would fetch and run kernels from the Hub, and so fail offline.
+        return super().from_pretrained(*args, **{"use_kernels": False} | kwargs)
+
     def push_to_hub(self, repo_id: str, **options: Any) -> Any:
         """Upload the weights, the tokenizers and a card. `options` are those of `vdlm_hf.hub.push_folder`."""
         return LibraryModel.uploader(self, repo_id, **options)

@@ -86,7 +86,7 @@ class SpanEncoder(LibraryModel):
         recipe = read_recipe(source, revision)
         where = {"revision": revision, "subfolder": recipe.subfolder, "trust_remote_code": False}
         text_config = AutoConfig.from_pretrained(source, **where)
-        backbone = backbone_class(text_config).from_pretrained(source, dtype=dtype, **where)
+        backbone = backbone_class(text_config).from_pretrained(source, dtype=dtype, use_kernels=False, **where)
         stored = backbone.num_parameters() <= MAX_STORED_PARAMETERS if stored is None else stored
         recipe.pooling = pooling or recipe.pooling
         return cls.around(
@@ -177,7 +177,11 @@ class SpanEncoder(LibraryModel):
     def _load_referenced_backbone(self) -> None:
         config = self.config
         self.__dict__["_referenced_backbone"] = backbone_class(config.text_config).from_pretrained(
-            config.source, revision=config.revision, dtype=self.backbone_dtype, trust_remote_code=False
+            config.source,
+            revision=config.revision,
+            dtype=self.backbone_dtype,
+            use_kernels=False,
+            trust_remote_code=False,
         )
         if torch.cosine_similarity(self.pooled(self.windows.ids([PROBE_TEXT]))[0], self.probe.float(), 0) < 0.99:
             del self.__dict__["_referenced_backbone"]

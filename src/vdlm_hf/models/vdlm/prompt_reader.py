@@ -53,9 +53,9 @@ class PromptReader(nn.Module):
         padding = -mask.shape[1] % LENGTH_MULTIPLE
         states, mask = F.pad(states, (0, 0, 0, padding)), F.pad(mask.bool(), (0, padding))
         if states.is_meta or not torch.is_autocast_enabled(states.device.type):
-            states = states.to(self.mean.dtype)
+            states = states.to(self.from_start.weight.dtype)
         hidden = self.in_proj(self.dropout((states - self.mean.to(states.dtype)) * self.scale.to(states.dtype)))
-        features = position_features(mask.shape[1], mask.device).to(self.mean.dtype)
+        features = position_features(mask.shape[1], mask.device).to(hidden.dtype)
         to_the_end = mask.sum(1, keepdim=True) - mask.cumsum(1)
         hidden = (hidden + self.from_start(features) + F.embedding(to_the_end, self.from_end(features))) * mask[
             ..., None

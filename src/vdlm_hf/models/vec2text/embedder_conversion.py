@@ -111,6 +111,7 @@ def _backbone(config: Any, weights: dict[str, torch.Tensor], source: str, needs_
         dtype=torch.float32,
         ignore_mismatched_sizes=True,
         output_loading_info=True,
+        use_kernels=False,
     )
     backbone.config.name_or_path = ""
     wrong = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])

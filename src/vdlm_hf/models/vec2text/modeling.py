@@ -76,7 +76,7 @@ class Vec2TextCorrector(ModelWithEncoder, Vec2TextGenerationMixin):
     def from_backbone(cls, encoder: SpanEncoder, backbone: str, *, repeat_tokens: int = 4) -> Self:
         """A new renderer whose two T5 models start from a pretrained one."""
         require_t5(AutoConfig.from_pretrained(backbone, trust_remote_code=False))
-        t5 = AutoModelForSeq2SeqLM.from_pretrained(backbone, dtype=torch.float32)
+        t5 = AutoModelForSeq2SeqLM.from_pretrained(backbone, dtype=torch.float32, use_kernels=False)
         tokenizer = AutoTokenizer.from_pretrained(backbone, trust_remote_code=False)
         tied = t5.lm_head.weight is t5.shared.weight
         model = cls._around(encoder, t5.config, tokenizer, repeat_tokens, backbone=backbone, tie_lm_head=tied)
