@@ -159,7 +159,7 @@ def main() -> None:
         command.add_argument("--report", type=Path, required=True, help="The JSON file of figures and samples.")
     training.add_argument("--data", type=Path, required=True, help="A folder with train.txt[.gz] and valid.txt.")
     training.add_argument("--tokenizer", help="A folder or id. Default: a BPE trained on the corpus.")
-    training.add_argument("--pretrain_rate", type=float, default=4e-3)
+    training.add_argument("--pretrain_rate", type=float, default=2e-3)
     numbers = {
         "vocab_size": 8192,
         "hidden_size": 384,
@@ -167,11 +167,11 @@ def main() -> None:
         "length": 256,
         "batch_size": 128,
         "pretrain_steps": 4000,
-        "pretrain_seconds": 110,
+        "pretrain_seconds": 170,
         "fine_tune_steps": 300,
         "samples": 128,
         "num_steps": 64,
-        "workers": 4,
+        "workers": 1,
         "seed": 0,
     }
     for name, default in numbers.items():
