@@ -1,4 +1,4 @@
-# Weights, gradients and optimiser state sharded across GPUs. For the planner and S-SM.
+# Weights, gradients and optimiser state sharded across GPUs. For the planner.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 mixed_precision: bf16
