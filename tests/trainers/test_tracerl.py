@@ -73,6 +73,15 @@ def test_an_answer_must_beat_its_near_misses():
     assert key.score([0, 0, 0, 1, 1], finals, threshold=0.5).hits.tolist() == [1, 0, 0, 1, 0]
 
 
+def test_a_few_scattered_guesses_are_not_taken_for_another_wording():
+    torch.manual_seed(0)
+    latents = torch.randn(4, 200)
+    key = AnswerKey(list("abcd"), [None] * 4, lambda texts: latents)
+    key.require_likeness(range(4), 0.3 * latents + 0.7 * torch.randn(4, 200))
+    with pytest.raises(ValueError, match="look nothing like"):
+        key.require_likeness(range(4), 0.3 * latents + 0.7 * torch.randn(200))
+
+
 @pytest.mark.parametrize("order", ["confidence", "left_to_right"])
 def test_rollouts_are_what_generate_plans(model, order):
     model.generation_config.order = order

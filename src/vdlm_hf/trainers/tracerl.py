@@ -122,14 +122,16 @@ class LatentTraceRLTrainer(LatentTrainer):
 
     def _calibrate(self, data: RewardedPrompts) -> bool:
         """Check the answers and set the threshold, on rows then held out. True if the rewards have gradients."""
-        kept, rows = hold_out(data.prompts, CALIBRATION_SHARE, MOST_CALIBRATION_PROMPTS, self.args.seed)
-        rows = (rows or kept)[:MOST_CALIBRATION_PROMPTS]
+        kept, held = hold_out(data.prompts, CALIBRATION_SHARE, MOST_CALIBRATION_PROMPTS, self.args.seed)
+        rows = (held + kept)[:MOST_CALIBRATION_PROMPTS]
         plan = self._greedy_plan(data, rows)
         if data.key is not None:
             finals = plan.latents[last_slot(plan.span_mask)]
             data.key.require_likeness(rows, finals)
             if self.rewards.threshold is None:
-                self.rewards.threshold = data.key.calibrated_threshold(rows, finals)
+                self.rewards.threshold = data.key.calibrated_threshold(
+                    rows[: len(held) or None], finals[: len(held) or None]
+                )
                 data.keep(kept if data.key.is_open.any() else data.rows)
         if self.args.estimator == "ppo" or self.rewards.uses_text:
             return False

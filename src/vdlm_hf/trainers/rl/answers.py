@@ -73,8 +73,10 @@ class AnswerKey:
 
     def require_likeness(self, rows: Any, finals: torch.Tensor) -> None:
         """Answers are like the final spans if those land on some candidate, or at least share the answers' centre."""
-        answers = self.latents[self.candidates[rows, 0]]
-        gap = (finals.mean(0) - answers.mean(0)).square().mean() / self.scale**2
+        errors = finals - self.latents[self.candidates[rows, 0]]
+        # With few rows, a weak planner's scatter alone would set the two centres apart.
+        scatter = errors.var(0, correction=0) / max(len(errors) - 1, 1)
+        gap = (errors.mean(0).square() - scatter).mean() / self.scale**2
         if self.cosines(rows, finals).amax(1).median() < ALIKE_COSINE and gap > ALIKE_CENTRE_GAP:
             raise UnlikeAnswersError(
                 f"The answers, such as {excerpt(self.answers[rows[0]])}, look nothing like this planner's final "
