@@ -106,6 +106,19 @@ def test_a_replay_gives_the_means_that_were_sampled_from(build, model):
     assert torch.equal(merged[:, 0], scored[:, 0] | scored[:, 1]) and torch.equal(merged_masked[:, 1], masked[:, 2])
 
 
+@pytest.mark.parametrize("order", ["left_to_right", "random"])
+@torch.no_grad()
+def test_sharing_a_groups_passes_changes_no_prediction(build, model, order):
+    model.generation_config.order = order
+    exploration = build("rl", model, use_cpu=True, estimator="ppo", explore="last", sigma=1.0).exploration
+    prompts = prompts_of(model, ROWS)
+    rollout = roll_out(model, prompts, 4, exploration, RowDraws(0, range(len(ROWS))))
+    separately = replay(model.planner, prompts, rollout.plan.latents, rollout.masked).latents
+    torch.testing.assert_close(
+        rollout.predictions.latents[rollout.masked], separately[rollout.masked], atol=1e-4, rtol=0
+    )
+
+
 @pytest.mark.parametrize("shrink", [1, 2])
 def test_ratios_are_one_before_an_update_and_move_after_it(build, model, shrink):
     settings = {"num_iterations": 2, "max_steps": 2, "logging_steps": 1, "warmup_steps": 0, "explore": "all"}

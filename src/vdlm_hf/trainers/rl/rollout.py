@@ -1,7 +1,6 @@
 """Plans sampled with Gaussian noise, by the sampler that `generate` uses."""
 
 from dataclasses import dataclass
-from functools import partial
 from itertools import count
 from typing import Any, NamedTuple, Self
 
@@ -10,6 +9,7 @@ from torch.nn import functional as F
 
 from ...models.draws import RowDraws
 from ...models.vdlm.denoiser import PromptMemory, SlotPrediction
+from ...models.vdlm.layers import KeysAndValues
 from ...models.vdlm.sampling import Plan, Step, fill
 from .answers import AnswerKey
 
@@ -89,10 +89,30 @@ def roll_out(
         sigmas.masked_fill_(explored, sigma)
         return (means + sigma * explored[..., None] * noise)[revealed]
 
-    predict = partial(model.planner, prompts)
+    def predict(latents: torch.Tensor, masked: torch.Tensor) -> SlotPrediction:
+        if group_size == 1 or not (exploration and exploration.last_slot_only):
+            return model.planner(prompts, latents, masked)
+        # A group's plans are the same until one gets noise, and need no prediction once they are finished.
+        diverged = (sigmas.any(1) & masked.any(1)).view(-1, group_size).any(1)
+        return _predict_once_where_alike(model.planner, prompts, latents, masked, diverged)
+
     order_draws = draws.repeated(group_size)
     steps = fill(predict, plan, order=settings.order, num_steps=settings.num_steps, draws=order_draws, commit=commit)
     return Rollout(steps, sigmas)
+
+
+def _predict_once_where_alike(
+    planner: Any, prompts: PromptMemory, latents: torch.Tensor, masked: torch.Tensor, diverged: torch.Tensor
+) -> SlotPrediction:
+    """One pass for each prompt, and one for each plan only in the `diverged` prompts' groups."""
+    size = len(latents) // len(diverged)
+    parts = [part.repeat_interleave(size, 0) for part in planner(prompts, latents[::size], masked[::size])]
+    if diverged.any():
+        plans = diverged.repeat_interleave(size)
+        layers = [KeysAndValues(keys[diverged], values[diverged]) for keys, values in prompts.layers]
+        own = planner(PromptMemory(layers, prompts.bias[diverged]), latents[plans], masked[plans])
+        parts = [part.index_put((plans,), values) for part, values in zip(parts, own, strict=True)]
+    return SlotPrediction(*parts)
 
 
 def scored_steps(rollout: Rollout, shrink: int) -> tuple[torch.Tensor, torch.Tensor]:
