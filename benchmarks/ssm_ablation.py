@@ -81,7 +81,13 @@ def measure(trainer: SSMMDLMTrainer, args: argparse.Namespace) -> dict[str, Any]
     figures = {name.removeprefix("eval_"): value for name, value in trainer.evaluate().items()}
     model = trainer.denoiser
     with torch.autocast(model.device.type, torch.bfloat16, enabled=trainer.args.bf16):
-        output = model.generate(num_return_sequences=args.samples, num_steps=args.num_steps, top_p=0.9, seed=args.seed)
+        output = model.generate(
+            num_return_sequences=args.samples,
+            batch_size=args.samples,
+            num_steps=args.num_steps,
+            top_p=0.9,
+            seed=args.seed,
+        )
     return (
         figures | {"steps": trainer.state.global_step} | describe_samples(output.sequences.tolist(), model.tokenizer)
     )

@@ -96,6 +96,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply([{"type": "file", "path": f, "size": len(files[f]), "oid": "0" * 40} for f in inside])
         if action in ("resolve", "tree"):
             return self.missing("Entry")
-        return self.reply({"id": repo, "sha": commit_hash(files), "siblings": [{"rfilename": f} for f in files]})
+        facts = {"id": repo, "sha": commit_hash(files), "private": repo in self.server.private}
+        return self.reply(facts | {"siblings": [{"rfilename": f} for f in files]})
 
     do_HEAD = do_GET

@@ -11,27 +11,27 @@ from transformers import AutoModel, Pipeline
 from transformers.pipelines import PIPELINE_REGISTRY
 
 from .hub import push_model
+from .models.generation import seed_of_part
+from .models.loading import renderer_of, without_wrapper
 from .models.ssm_mdlm import SSMMDLM
 from .models.vdlm import VDLMForLatentDiffusion
 from .models.vec2text import Vec2TextCorrector
 
-DEFAULT_BATCH_SIZE = 32
-
 
 class BatchPipeline(Pipeline):
-    """Hands the model whole batches of raw inputs. The models tokenize and pad for themselves."""
+    """Hands the model raw inputs. The models tokenize, batch and pad for themselves."""
 
     _load_tokenizer = _load_processor = _load_feature_extractor = False
     _load_image_processor = _load_video_processor = False
 
     model: Any
+    network: Any
     model_classes: tuple[type, ...]
     default_column: str
 
     def __init__(self, model: Any, **kwargs: Any) -> None:
         super().__init__(model, **kwargs)
-        # A PEFT wrapper holds its adapters inside the model that it wraps.
-        self.network = model.get_base_model() if hasattr(model, "get_base_model") else model
+        self.network = without_wrapper(model)
         if not isinstance(self.network, self.model_classes):
             names = " or ".join(model_class.__name__ for model_class in self.model_classes)
             raise ValueError(f"{type(self).__name__} needs a {names}, but got a {type(self.network).__name__}.")
@@ -44,20 +44,21 @@ class BatchPipeline(Pipeline):
 
         `column` names the column to read from rows. Other options go to the model's `generate`.
         """
-        size = next(size for size in (batch_size, self._batch_size, DEFAULT_BATCH_SIZE) if size is not None)
-        if size < 1:
-            raise ValueError(f"`batch_size` must be at least 1, but is {size}.")
         reading, generating, _ = self._sanitize_parameters(**options)
-        is_single = self.is_single(inputs)
-        results = self._results(
-            iter([inputs] if is_single else inputs),
-            size,
-            self._preprocess_params | reading,
-            self._forward_params | generating,
-        )
-        if is_single:
-            return next(results)
-        return list(results) if isinstance(inputs, list | tuple | np.ndarray | torch.Tensor) else results
+        reading, generating = self._preprocess_params | reading, self._forward_params | generating
+        if (size := self._batch_size if batch_size is None else batch_size) is not None:
+            generating["batch_size"] = size
+        if (size := self.setting("batch_size", generating)) < 1:
+            raise ValueError(f"`batch_size` must be at least 1, but is {size}.")
+        if self.is_single(inputs):
+            return next(self._results(iter([inputs]), 1, reading, generating))
+        if isinstance(inputs, list | tuple | np.ndarray | torch.Tensor):
+            return list(self._results(iter(inputs), len(inputs), reading, generating))
+        return self._results(iter(inputs), size, reading, generating)
+
+    def setting(self, name: str, options: dict[str, Any]) -> Any:
+        """A generation setting as the model will take it, given a call's options."""
+        return options.get(name, getattr(options.get("generation_config") or self.network.generation_config, name))
 
     def is_single(self, inputs: Any) -> bool:
         is_collection = isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")
@@ -90,9 +91,7 @@ class DiffusionGenerationPipeline(BatchPipeline):
     default_column = "prompt"
 
     def _forward(self, prompts: list[Any], batch_number: int, **options: Any) -> list[list[dict[str, Any]]]:
-        seed = options.get("seed", options.get("generation_config", self.network.generation_config).seed)
-        # With one seed for every batch, a repeated prompt would repeat its sample.
-        options["seed"] = None if seed is None else seed + batch_number
+        options["seed"] = seed_of_part(self.setting("seed", options), batch_number)
         if isinstance(self.network, VDLMForLatentDiffusion):
             output: Any = self.network.generate(prompts, render=True, **options)
             samples = [{"generated_text": t, "steps": s} for t, s in zip(output.texts, output.steps, strict=True)]
@@ -129,8 +128,8 @@ class InversionPipeline(BatchPipeline):
 
     def __init__(self, model: Any, **kwargs: Any) -> None:
         super().__init__(model, **kwargs)
-        self.renderer = getattr(self.network, "renderer", self.network)
-        if self.renderer is None:
+        self.network = renderer_of(self.network)
+        if self.network is None:
             raise ValueError("This planner has no renderer. Train or attach one.")
 
     def is_single(self, inputs: Any) -> bool:
@@ -139,13 +138,13 @@ class InversionPipeline(BatchPipeline):
         return inputs.ndim == 1 if isinstance(inputs, np.ndarray | torch.Tensor) else super().is_single(inputs)
 
     def preprocess(self, row: Any, column: str | None = None) -> torch.Tensor:
-        embedding, size = super().preprocess(row, column), self.renderer.encoder.config.output_size
+        embedding, size = super().preprocess(row, column), self.network.encoder.config.output_size
         if isinstance(embedding, str) or np.shape(embedding) != (size,):
             raise ValueError(f"Each input must be an embedding of {size} numbers, as the model's `embed` makes.")
         return torch.as_tensor(embedding, dtype=torch.float32)
 
     def _forward(self, embeddings: list[torch.Tensor], batch_number: int, **options: Any) -> list[dict[str, Any]]:
-        output = self.renderer.invert(torch.stack(embeddings), **options)
+        output = self.network.invert(torch.stack(embeddings), **options)
         return [{"text": t, "cosine": c} for t, c in zip(output.texts, output.cosines.tolist(), strict=True)]
 
 

@@ -111,7 +111,7 @@ def test_a_folder_with_another_run_or_other_files_is_left_alone(train, tmp_path,
     assert train() == 0
     before = (tmp_path / "out" / "model.safetensors").read_bytes()
     assert (train(seed=1), train("mine")) == (1, 1)
-    assert "holds a different run, with another seed" in capsys.readouterr().err
+    assert "holds a different run, which differs in seed" in capsys.readouterr().err
     assert (tmp_path / "out" / "model.safetensors").read_bytes() == before
     assert [path.name for path in (tmp_path / "mine").iterdir()] == ["notes.txt"]
 
@@ -195,3 +195,10 @@ def test_scores_group_references_by_prompt():
     texts = ["a b c d f", "a b c d f", "v w x y q"]
     assert match_rate(prompts, references, ["A B C D F", "A B C D F", "a b c d e"]) == pytest.approx(2 / 3)
     assert bleu(prompts, references, texts) == pytest.approx(100 * (9 / 10 * 7 / 8 * 5 / 6 * 3 / 4) ** 0.25)
+
+
+def test_plain_text_of_one_span_has_no_score(train, tmp_path):
+    (tmp_path / "lines.txt").write_text("".join(f"ava has {number} hats\n" for number in range(40)))
+    assert train(dataset_name=tmp_path / "lines.txt", max_steps=1) == 0
+    metrics = json.loads((tmp_path / "out" / "metrics.json").read_text())
+    assert metrics["eval_rows"] == 0 and "exact_match" not in metrics

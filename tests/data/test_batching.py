@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -100,3 +101,11 @@ def test_prompt_states_are_cached_within_their_budget(encoder, tmp_path):
     states = EncodingCache(encoder, tmp_path, False, 1e9, progress=False).prompts(ids)
     assert all(torch.equal(states[i], row.bfloat16()) for i, row in enumerate(encoder.token_states(ids)))
     assert EncodingCache(encoder, tmp_path, False, 1000).prompts(ids) is None
+
+
+def test_prompts_that_are_cached_stay_cached_as_the_disk_fills(model, tmp_path, monkeypatch):
+    cache, ids = EncodingCache(model.encoder, tmp_path, False, 1e9), model.prompt_ids(["ava has a red hat"])
+    size = cache.prompts(ids)[0].nbytes
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=size))
+    assert cache.prompts(ids) is not None
+    assert cache.prompts(ids * 2) is None

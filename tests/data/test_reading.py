@@ -8,7 +8,7 @@ from vdlm_hf.data.answered import inferred_template, read_answers, worded
 from vdlm_hf.data.columns import ColumnNames
 from vdlm_hf.data.examples import read_examples
 from vdlm_hf.data.reading import load_rows
-from vdlm_hf.data.sources import hold_out
+from vdlm_hf.data.sources import DataOptions, hold_out
 from vdlm_hf.data.word_problems import word_problems
 
 ROWS = [
@@ -188,3 +188,28 @@ def test_word_problems_are_right_evenly_mixed_and_unseen():
             assert step in (f"{total} + {operand} = {result}", f"{total} - {operand} = {result}")
             total = result
         assert row["completion"].endswith("\n" + row["answer"]) and row["answer"] == f"The answer is {total}."
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.parametrize("name", ["excel.csv", "number.jsonl"])
+def test_a_folders_files_are_read_as_single_files_are(tmp_path, name, streaming):
+    for shard in ("train-1", "train-2", "test"):
+        write(tmp_path, f"{shard}-{name}", FILES[name])
+    assert list(load_rows(tmp_path, streaming=streaming)) == ROWS * 2
+    assert list(load_rows(tmp_path, "test", streaming=streaming)) == ROWS
+
+
+def test_one_saved_table_is_not_its_own_test_split(tmp_path):
+    Dataset.from_list(ROWS).save_to_disk(tmp_path)
+    with pytest.raises(ValueError, match="has no splits"):
+        DataOptions(dataset_name=str(tmp_path), dataset_test_split="test").load()
+
+
+def test_a_whole_number_is_an_index_whatever_the_choices_are():
+    assert read_answers(Dataset.from_list([{"answer": 2, "choices": [2, 3, 4]}]), None)[0] == ["4"]
+
+
+def test_renamed_columns_stay_on_disk_and_may_have_two_roles(tmp_path):
+    Dataset.from_list([{"q": "a", "a": "b"}]).save_to_disk(tmp_path)
+    named = ColumnNames(prompt_column="q", completion_column="a", answer_column="a").apply(load_rows(tmp_path))
+    assert named.cache_files and named.to_list() == [{"prompt": "a", "completion": "b", "answer": "b"}]

@@ -117,3 +117,9 @@ def test_the_columns_of_a_file_choose_its_metric(more, metric, score, write):
     results = evaluate(data=path, predictions=["Nine.\nThe answer is 9."], prompt_column="q").results
     assert (results["metric"], results["score"]) == (metric, score)
     assert evaluate(data=path, predictions=["The answer is 8."], prompt_column="q").score == 0
+
+
+def test_every_span_of_an_answer_counts(write):
+    path = write("rows.jsonl", [{"prompt": prompt, "answer": "Innocent. He left."} for prompt in "ab"])
+    evaluation = evaluate(data=path, predictions=["Guilty. He left.", "It ended. Innocent. He left."])
+    assert [row["correct"] for row in evaluation.predictions] == [False, True]

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import tiny
 import torch
@@ -117,3 +119,11 @@ def test_an_adapter_is_pushed_and_peft_leaves_its_card_alone(hub, build, tmp_pat
     ids = torch.arange(8)[None]
     expected = trainer.model.cpu().eval()(input_ids=ids).logits
     torch.testing.assert_close(AutoModel.from_pretrained(REPO)(input_ids=ids).logits, expected)
+
+
+def test_a_private_push_never_reaches_a_public_repository(hub, build, model):
+    trainer = build(push_to_hub=True)
+    for push in (trainer.push_to_hub, partial(model.push_to_hub, REPO)):
+        with pytest.raises(ValueError, match="exists and is public"):
+            push(private=True)
+    assert not hub.files(REPO)

@@ -112,3 +112,12 @@ def test_a_seed_repeats_even_in_training_mode(model):
 def test_bad_input_is_explained(model, arguments, message):
     with pytest.raises(ValueError, match=message):
         model.generate(**arguments)
+
+
+def test_batches_bound_the_rows_in_a_pass_and_keep_their_order(model):
+    prompts, rows_seen = ["w1 w2 w3 w4", "w5", "w6 w7 w8", "w9 w10", "w11"], []
+    options = {"max_new_tokens": 5, "order": "confidence", "temperature": 0}
+    whole = model.generate(prompts, **options).sequences
+    model.layers[0].register_forward_pre_hook(lambda _, inputs: rows_seen.append(len(inputs[0])))
+    assert model.generate(prompts, batch_size=2, **options).sequences.equal(whole) and max(rows_seen) == 2
+    assert len(set(model.generate(num_return_sequences=4, batch_size=1, seed=0).texts)) == 4

@@ -180,3 +180,11 @@ def test_divergence_is_an_error(build, encoder_folder):
 def test_the_renderer_trainer_saves_its_planner_too(build, model, tmp_path):
     build("renderer", model).save_model()
     assert exact_share(AutoModel.from_pretrained(tmp_path / "out"), ROWS[:8]) == 1
+
+
+def test_a_vocabulary_cap_may_be_repeated_but_not_lowered(build):
+    renderer = build("renderer", renderer_vocab_size=5000).model
+    assert 258 < len(renderer.tokenizer) < 5000
+    assert build("renderer", renderer, renderer_vocab_size=5000).model is renderer
+    with pytest.raises(ValueError, match="`renderer_vocab_size` is 258"):
+        build("renderer", renderer, renderer_vocab_size=258)

@@ -7,6 +7,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from ..models.generation import seed_of_part
 from ..models.hardware import available_device, default_device
 from ..models.loading import load_model
 from ..models.ssm_mdlm import SSMMDLM
@@ -17,7 +18,7 @@ from ..models.vdlm.sampling import ORDERS as SLOT_ORDERS
 from ..report import write_trace
 from ..report.pages import require_free
 
-ROWS_PER_UPDATE, SSM_BATCH_SIZE = 1024, 16
+BATCHES_PER_UPDATE = 4
 
 
 def main(argv: list[str]) -> None:
@@ -68,10 +69,8 @@ def _generated_rows(
 ) -> Iterator[dict[str, Any]]:
     """A row for each sample. The first chunk of prompts is also written to the page `trace`."""
     is_planner = isinstance(model, VDLMForLatentDiffusion)
-    # A planner makes its own batches.
-    if (size := ROWS_PER_UPDATE if is_planner else settings.pop("batch_size", SSM_BATCH_SIZE)) < 1:
-        raise ValueError(f"--batch_size must be at least 1, not {size}.")
     config = model.generation_config.overridden(**settings)
+    size = BATCHES_PER_UPDATE * config.batch_size
     chunks = [prompts[start : start + size] for start in range(0, len(prompts), size)]
     # An over-long prompt is found now, not after hours of output.
     for chunk in chunks:
@@ -82,8 +81,7 @@ def _generated_rows(
     with tqdm(total=len(prompts), desc="Generating", disable=len(prompts) == 1) as progress:
         for index, chunk in enumerate(chunks):
             page = None if index else trace
-            # With one seed for every chunk, a repeated prompt would repeat its sample.
-            own = {"seed": None if config.seed is None else config.seed + index}
+            own = {"seed": seed_of_part(config.seed, index)}
             own["output_trace" if is_planner else "return_trace"] = page is not None
             output = model.generate(chunk, **settings | own)
             asked = [prompt for prompt in chunk for _ in range(config.num_return_sequences)]

@@ -11,8 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from ..models.encoder.openai_api import openai_embeddings
 from ..models.hardware import available_device, default_device
-from ..models.loading import load_model
-from ..models.vec2text import Vec2TextCorrector
+from ..models.loading import load_model, renderer_of
 from ..models.vec2text.generation import PRECISIONS
 
 
@@ -68,6 +67,6 @@ def _load_renderer(name: str) -> Any:
         model = load_model(name)
     except (OSError, ValueError) as error:
         raise ValueError(f"Cannot read a renderer from {name}: {error}. {remedy}") from error
-    if renderer := model if isinstance(model, Vec2TextCorrector) else getattr(model, "renderer", None):
+    if renderer := renderer_of(model):
         return renderer
     raise ValueError(f"{name} is a {model.config.model_type} model with no renderer. {remedy}")

@@ -9,9 +9,7 @@ from typing import Any
 from datasets import Dataset
 
 from .columns import describe_columns
-from .encoded import EncodedPrompts
 from .examples import as_text
-from .ordering import Visits
 
 PLACEHOLDER = re.compile(r"\{(?:answer)?\}")
 
@@ -61,32 +59,9 @@ def chosen(answer: str, choices: Any, is_index: bool, number: int) -> tuple[str,
         raise ValueError(f"Row {number}: `choices` must be a list. Use JSON Lines or Parquet for such data.")
     texts = [as_text(choice, "choices", number).strip() for choice in choices]
     by_index = {str(index): text for index, text in enumerate(texts)}
-    by_text = {} if is_index and isinstance(choices[0], str) else dict(zip(texts, texts, strict=True))
+    by_text = {} if is_index else dict(zip(texts, texts, strict=True))
     by_label = dict(zip(labels or ascii_uppercase, texts, strict=False))
     meanings = by_index | by_text | by_label if labels else by_index | by_label | by_text
     if answer not in meanings:
         raise ValueError(f"Row {number}: the answer {answer!r} is not the text, label or index of any of its choices.")
     return meanings[answer], texts
-
-
-class AnsweredPrompts(Visits):
-    """Encoded prompts, with the other columns that reward functions receive."""
-
-    def __init__(self, dataset: Dataset, prompts: list[str], encoded: EncodedPrompts) -> None:
-        self.prompts, self.encoded = prompts, encoded
-        self.columns = {name: values for name, values in dataset.to_dict().items() if name != "prompt"}
-        raw = dataset["prompt"][:] if "prompt" in dataset.column_names else prompts
-        self.conversational = isinstance(raw[0], list)
-        self.columns["prompts"] = raw
-        self.keep(list(range(len(prompts))))
-
-    def keep(self, rows: list[int]) -> None:
-        """Visit these rows only."""
-        self.rows, self.lengths = rows, [self.encoded.lengths[row] for row in rows]
-
-    def columns_of(self, rows: Sequence[int]) -> dict[str, list[Any]]:
-        return {name: [values[row] for row in rows] for name, values in self.columns.items()}
-
-    def collate(self, visits: list[int]) -> dict[str, Any]:
-        rows = [self.rows[visit % len(self)] for visit in visits]
-        return {"visits": visits, "rows": rows, "prompts": self.encoded.collate(rows)}

@@ -92,7 +92,9 @@ class EncodingCache:
         """bf16 token states for each prompt. `None` if they exceed the budget, or would nearly fill the disk."""
         lengths = [sum(map(len, self.encoder.windows.windows(row))) for row in ids]
         width = self.encoder.config.token_size
-        if 2 * width * sum(lengths) > min(self.max_prompt_bytes, shutil.disk_usage(self.folder).free / 2):
+        # Shards that are there count as room, so that a resumed run decides as its first part did.
+        room = shutil.disk_usage(self.folder).free + sum(path.stat().st_size for path in self.folder.glob("*.bin"))
+        if 2 * width * sum(lengths) > min(self.max_prompt_bytes, room / 2):
             return None
         return self._rows(
             "prompts", ids, lengths, width, torch.bfloat16, lambda rows: torch.cat(self.encoder.token_states(rows))

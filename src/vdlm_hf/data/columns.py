@@ -58,8 +58,12 @@ class ColumnNames:
             return dataset
         if not isinstance(dataset, Dataset):
             return IterableDataset.from_generator(partial(_renamed, dataset, sources))
-        table = dataset.with_format("arrow")[:]
-        return Dataset(table.select(list(sources.values())).rename_columns(list(sources)).replace_schema_metadata())
+        # Selecting and renaming leave a large data set on disk. Only a column with a second role is copied.
+        roles = {source: role for role, source in sources.items()}
+        renamed = dataset.with_format(None).select_columns(list(roles)).rename_columns(roles)
+        for role in (role for role in sources if role not in roles.values()):
+            renamed = renamed.add_column(role, dataset.with_format("arrow")[:][sources[role]])
+        return renamed
 
 
 def _renamed(rows: IterableDataset, sources: dict[str, str]) -> Iterator[dict[str, Any]]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from datasets import Dataset
 
 from ..models.batching import IGNORED, pad_ids, pad_states
 from ..models.vec2text.tokenization import encode_texts
@@ -77,3 +78,26 @@ class EncodedSpans(Visits):
         indices = [self.occurrences[visit % len(self)] for visit in visits]
         labels, _ = pad_ids([self.ids[index] for index in indices], IGNORED, CPU)
         return {"visits": visits, "embeddings": self.embeddings.stack(indices), "labels": labels}
+
+
+class AnsweredPrompts(Visits):
+    """Encoded prompts, with the other columns that reward functions receive."""
+
+    def __init__(self, dataset: Dataset, prompts: list[str], encoded: EncodedPrompts) -> None:
+        self.prompts, self.encoded = prompts, encoded
+        self.columns = {name: values for name, values in dataset.to_dict().items() if name != "prompt"}
+        raw = dataset["prompt"][:] if "prompt" in dataset.column_names else prompts
+        self.conversational = isinstance(raw[0], list)
+        self.columns["prompts"] = raw
+        self.keep(list(range(len(prompts))))
+
+    def keep(self, rows: list[int]) -> None:
+        """Visit these rows only."""
+        self.rows, self.lengths = rows, [self.encoded.lengths[row] for row in rows]
+
+    def columns_of(self, rows: Sequence[int]) -> dict[str, list[Any]]:
+        return {name: [values[row] for row in rows] for name, values in self.columns.items()}
+
+    def collate(self, visits: list[int]) -> dict[str, Any]:
+        rows = [self.rows[visit % len(self)] for visit in visits]
+        return {"visits": visits, "rows": rows, "prompts": self.encoded.collate(rows)}

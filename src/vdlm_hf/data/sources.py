@@ -3,14 +3,13 @@
 import random
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
 
 from ..options import option
 from .columns import ColumnNames
-from .reading import load_rows
+from .reading import has_no_splits, load_rows
 from .word_problems import word_problems
 
 
@@ -32,8 +31,8 @@ class DataOptions(ColumnNames):
         else:
             train = self.read(self.dataset_name, self.dataset_train_split, streaming, optional)
         if source := self.eval_dataset_name or (self.dataset_test_split and self.dataset_name):
-            if not self.eval_dataset_name and Path(source).is_file():
-                raise ValueError(f"{source} is one file, so it has no splits. Pass --eval_dataset_name instead.")
+            if not self.eval_dataset_name and has_no_splits(source):
+                raise ValueError(f"{source} is one table, so it has no splits. Pass --eval_dataset_name instead.")
             evaluation = self.read(source, self.dataset_test_split or "test", optional=optional)
         return train, evaluation
 

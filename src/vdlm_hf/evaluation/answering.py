@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional as F
 
 from ..data.answered import worded
+from ..models.loading import renderer_of
 from ..models.ssm_mdlm import SSMMDLM
 from ..models.ssm_mdlm.prompts import encode_prompts
 from ..models.vdlm import VDLMForLatentDiffusion
@@ -116,12 +117,8 @@ class Unmasking(Answerer):
     """Options are ranked by their likelihood bound per character, as lm-eval's `acc_norm` ranks them."""
 
     def __init__(self, model: Any, overrides: dict[str, Any], seed: int = 0, stops: Sequence[str] = ()) -> None:
-        overrides = dict(overrides)
-        self.rows_at_once, self.stops = overrides.pop("batch_size", 16), stops
-        if self.rows_at_once < 1:
-            raise ValueError(f"`batch_size` must be at least 1, not {self.rows_at_once}.")
         super().__init__(model, overrides, seed)
-        self.settings["batch_size"] = self.rows_at_once
+        self.rows_at_once, self.stops = self.config.batch_size, stops
 
     def check(self, problems: Sequence[Problem]) -> None:
         for problem in problems:
@@ -159,8 +156,7 @@ def answerer_for(
     kind = model.config.model_type
     answerer: Answerer
     if inverting:
-        renderer = model.renderer if isinstance(model, VDLMForLatentDiffusion) else model
-        if not hasattr(renderer, "invert"):
+        if (renderer := renderer_of(model)) is None:
             raise ValueError(f"Inversion needs a renderer, and this {kind} model has none. Name a model that does.")
         return Inverter(renderer, overrides, seed)
     if isinstance(model, VDLMForLatentDiffusion):

@@ -27,6 +27,12 @@ def last_span(text: str) -> str:
     return "".join(split_text(text).spans[-1:])
 
 
+def ends_in(text: str, answer: str) -> bool:
+    """Whether the text's last spans are all those of the answer."""
+    wanted = split_text(answer).spans
+    return split_text(text).spans[-len(wanted) :] == wanted
+
+
 def _loosely(text: str) -> str:
     text = " ".join(text.casefold().split()).removesuffix(".").replace(", ", ",")
     return re.sub(r"^\((\w)\)$", r"\1", text)

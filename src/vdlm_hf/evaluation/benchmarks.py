@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from ..data.reading import Row
+from ..data.parsers import Row
 from .harness import optional, task_file, task_folder, task_prompt
 from .problems import ANSWER_SPAN, Problem
 

@@ -1,6 +1,5 @@
 """Put an evaluation's result into a generated model card."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 from huggingface_hub import EvalResult, ModelCard
 
 from ..hub.cards import TASKS, Run, read_card, render_card, save_card
-from ..hub.files import METRICS
+from ..hub.files import read_metrics
 from ..hub.stamp import is_edited, stamped, unstamped
 
 HEADER = """## Benchmarks
@@ -61,5 +60,4 @@ def add_to_card(model: Any, folder: str | Path, results: dict[str, Any]) -> None
 
 
 def _new_card(model: Any, folder: Path) -> str:
-    run = Run(metrics=json.loads((folder / METRICS).read_bytes())) if (folder / METRICS).is_file() else Run()
-    return unstamped(render_card(model, folder.resolve().name, run)) or ""
+    return unstamped(render_card(model, folder.resolve().name, Run(metrics=read_metrics(folder)))) or ""

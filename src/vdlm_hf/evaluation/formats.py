@@ -7,7 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..data.reading import Row, load_rows, open_text
+from ..data.parsers import Row
+from ..data.reading import load_rows, open_text
 
 BABI_LINE = re.compile(r"(\d+) +([^\t]+?)(?: *\t([^\t]+)\t *(\d+(?: +\d+)*))?")
 MMLU_LETTERS = ("A", "B", "C", "D")

@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 
 from tqdm.auto import tqdm
 
-from .answers import chosen_options, last_span, same_words
+from .answers import chosen_options, ends_in, last_span, same_words
 from .execution import runs_to_the_end
 from .metrics import bleu, match_rate
 from .problems import Problem
@@ -44,7 +44,8 @@ def _guessing(problems: Sequence[Problem]) -> tuple[float, float]:
     answers: dict[str, Counter[str]] = defaultdict(Counter)
     for problem in problems:
         answers[problem.group][problem.answer] += 1
-    at_random = fmean(answers[p.group][p.answer] / answers[p.group].total() for p in problems)
+    totals = Counter(problem.group for problem in problems)
+    at_random = fmean(answers[p.group][p.answer] / totals[p.group] for p in problems)
     return at_random, sum(max(counts.values()) for counts in answers.values()) / len(problems)
 
 
@@ -116,7 +117,7 @@ def as_completions(problems: Sequence[Problem], texts: Sequence[str]) -> Grades:
     metrics = {"exact_match": exact, "bleu": bleu(prompts, references, texts)}
     if problems[0].answer:
         # `answer` may be a whole span, "The answer is 9.", or only the 9.
-        correct = [last_span(text) == last_span(p.answer) or same_words(p, text) for p, text in pairs]
+        correct = [ends_in(text, p.answer) or same_words(p, text) for p, text in pairs]
         return _share("answer_accuracy", correct, _guessing(problems)[0], **metrics)
     metrics["answer_accuracy"] = match_rate(prompts, [*map(last_span, references)], [*map(last_span, texts)])
     accepted = set(zip(prompts, references, strict=True))

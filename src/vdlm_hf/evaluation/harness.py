@@ -5,7 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ..data.reading import Row
+from ..data.parsers import Row
 
 
 def optional(module: str) -> Any:

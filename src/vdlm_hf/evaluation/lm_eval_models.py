@@ -27,8 +27,8 @@ NO_LIKELIHOOD = (
 
 def _answers(answerer: Answerer, problems: Sequence[Problem]) -> list[Record]:
     answerer.check(problems)
-    size = answerer.rows_at_once
-    return [record for start in range(0, len(problems), size) for record in answerer(problems[start : start + size])]
+    # One call, so that a repeated prompt gets a new sample each time.
+    return answerer(problems) if problems else []
 
 
 class HarnessModel(LM):

@@ -6,7 +6,8 @@ from pathlib import Path
 from ..data.answered import chosen
 from ..data.columns import ColumnNames, describe_columns
 from ..data.examples import as_text, prompt_and_completion, require_prompts
-from ..data.reading import Row, load_rows
+from ..data.parsers import Row
+from ..data.reading import load_rows
 from ..data.splitting import split_text
 from .problems import Problem
 from .tasks import BENCHMARKS

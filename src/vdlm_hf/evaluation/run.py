@@ -8,16 +8,17 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from ..claiming import digest
 from ..data.examples import as_text
 from ..data.reading import load_rows
 from ..models.generation import evaluation_mode
 from ..models.hardware import available_device
-from ..models.loading import load_model
+from ..models.loading import load_model, without_wrapper
 from .answering import Record, answerer_for
 from .card import add_to_card, require_generated_card
 from .diagnosis import Diagnosis
 from .grading import Grades, standard_error
-from .journal import Journal, digest, weights_digest
+from .journal import Journal, weights_digest
 from .options import EvaluationOptions
 from .posing import PosedTask, pose, require_runnable
 from .problems import Problem, distinct_questions
@@ -76,8 +77,7 @@ def _evaluate_model(
         require_generated_card(source)
     is_named = isinstance(source, str | Path)
     model = load_model(str(source), options.revision).to(available_device(options.device)) if is_named else source
-    # A `PeftModel` holds its adapters inside the model that it wraps.
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    model = without_wrapper(model)
     posed, journal = pose(task, data, options, model), Journal(options.output_dir)
     answerer = answerer_for(
         model,

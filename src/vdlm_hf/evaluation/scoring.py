@@ -17,17 +17,21 @@ SAMPLER_CHANGES = (
 )
 
 
-def as_continuation(example: Example, slots: int) -> Example:
-    """Plain text is scored on continuing the first half of its first passage."""
-    if example.prompt is not None:
-        return example
-    middle = min(len(example.target.spans), slots) // 2
-    return Example(str(example.target.part(0, middle)) if middle else "", example.target.part(middle, slots))
+def scorable(examples: Sequence[Example], slots: int) -> list[Example]:
+    """Plain text is scored on continuing the first half of its first passage, so a lone span has no score."""
+    prompted = []
+    for example in examples:
+        if example.prompt is not None:
+            prompted.append(example)
+        elif middle := min(len(example.target.spans), slots) // 2:
+            prompted.append(Example(str(example.target.part(0, middle)), example.target.part(middle, slots)))
+    return prompted
 
 
 def score(model: Any, examples: Sequence[Example], **settings: Any) -> tuple[dict[str, float], list[dict[str, str]]]:
-    """The scores, and a prediction for every example."""
-    examples = [as_continuation(example, model.config.num_slots) for example in examples]
+    """The scores of `scorable` examples, and a prediction for each."""
+    if not examples:
+        return {}, []
     prompts, references = [e.prompt or "" for e in examples], [str(e.target) for e in examples]
     places = {prompt: place for place, prompt in enumerate(dict.fromkeys(prompts))}
     output = model.generate(list(places), **ONE_TEXT | settings)

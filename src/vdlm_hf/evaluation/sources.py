@@ -6,7 +6,7 @@ from pathlib import Path
 
 from datasets import load_dataset
 
-from ..data.reading import Row
+from ..data.parsers import Row
 from .formats import read_rows
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jinja2 import UndefinedError
 
-from ..data.reading import Row
+from ..data.parsers import Row
 from . import benchmarks, formats
 from .answers import same_mathematics, same_number, same_words
 from .grading import Grader, as_descriptions, by_answer, by_option

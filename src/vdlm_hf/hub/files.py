@@ -32,6 +32,11 @@ PUBLISHED = (*MODEL, *ADAPTER, METRICS, "LICENSE", "LICENSE.md", "LICENSE.txt")
 SOURCE_FIELDS = ("_name_or_path", "name_or_path", "backbone", "source", "tokenizer_file", "vocab_file", "merges_file")
 
 
+def read_metrics(folder: Path) -> dict[str, Any]:
+    """The scores of the run that a folder holds, if it has any."""
+    return json.loads((folder / METRICS).read_bytes()) if (folder / METRICS).is_file() else {}
+
+
 def matches(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 

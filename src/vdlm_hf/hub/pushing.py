@@ -12,7 +12,18 @@ from transformers.utils import cached_file
 
 from ..models.loading import load_model
 from .cards import CARD_NAME, Run, addressed_to, read_card, render_card, with_metadata
-from .files import ADAPTER, ADAPTER_CONFIG, CONFIG, METRICS, WEIGHTS, find_files, json_bytes, matches, published_files
+from .files import (
+    ADAPTER,
+    ADAPTER_CONFIG,
+    CONFIG,
+    METRICS,
+    WEIGHTS,
+    find_files,
+    json_bytes,
+    matches,
+    published_files,
+    read_metrics,
+)
 from .privacy import hub_id
 from .stamp import is_edited, unstamped
 
@@ -35,7 +46,7 @@ def push_folder(
     """Upload a saved model or adapter. The folder is only read.
 
     Args:
-        private: For a new repository. Default: your account's or organisation's setting.
+        private: Make a new repository private, and refuse a public one. Default: your account's setting.
         revision: The branch, which is created if need be.
         replace_card: Replace a card that was edited on the Hub with the folder's generated one.
     """
@@ -48,6 +59,8 @@ def push_folder(
             "Push from the directory that you trained in."
         )
     repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+    if private and not api.model_info(repo_id).private:
+        raise ValueError(f"{repo_id} exists and is public. Make it private in its settings, or choose another name.")
     if revision not in (None, "main") and not create_pr and not str(revision).startswith("refs/"):
         api.create_branch(repo_id, branch=str(revision), exist_ok=True)
     remote = [file.rfilename for file in api.model_info(repo_id, revision=revision).siblings or ()]
@@ -113,8 +126,7 @@ def _card_of_folder(folder: Path) -> str:
     card = read_card(folder)
     if unstamped(card) is not None or is_edited(card):
         return card
-    metrics = json.loads((folder / METRICS).read_bytes()) if (folder / METRICS).is_file() else {}
-    return render_card(load_model(str(folder)), folder.name, Run(metrics=metrics))
+    return render_card(load_model(str(folder)), folder.name, Run(metrics=read_metrics(folder)))
 
 
 def _choose_card(local: str, remote: str, repo_id: str) -> str:

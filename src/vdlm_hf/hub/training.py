@@ -15,6 +15,7 @@ from huggingface_hub import HfApi
 from transformers import Trainer, TrainingArguments
 from transformers.utils import PushInProgress
 
+from ..writing import write_atomically
 from .cards import CARD_NAME, Run, render_card, save_card, with_metadata
 from .files import PUBLISHED, find_files
 from .pushing import push_folder
@@ -106,7 +107,7 @@ class SharingTrainer(Trainer):
         if self.hub_model_id is None:
             self.init_hf_repo(token=token, private=private)
         self._finish_current_push()
-        push = self._upload(commit_message, token, revision, replace_card=replace_card)
+        push = self._upload(commit_message, token, revision, private, replace_card=replace_card)
         folder = self.args.output_dir
         return push(folder) if blocking else self._in_background(push, partial(_copy_published, folder))
 
@@ -126,7 +127,15 @@ class SharingTrainer(Trainer):
             whole.save_pretrained(copy)
         save_card(self._card(), copy)
 
-    def _upload(self, message: str | None, token: str | None = None, revision: str | None = None, **more: Any) -> Any:
+    def _upload(
+        self,
+        message: str | None,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **more: Any,
+    ) -> Any:
+        more |= {"private": self.args.hub_private_repo if private is None else private}
         more |= {"token": token or self.args.hub_token, "revision": revision or self.args.hub_revision}
         return partial(push_folder, repo_id=self.hub_model_id, commit_message=message, **more)
 
@@ -154,7 +163,7 @@ class SharingTrainer(Trainer):
         before = path.read_bytes() if self.args.should_save and path.is_file() else None
         yield
         if before is not None and path.read_bytes() != before:
-            path.write_bytes(before)
+            write_atomically(path, memoryview(before))
 
     def _card(self) -> str:
         args, stock = self.args, {field.name for field in fields(TrainingArguments)}

@@ -8,6 +8,8 @@ import torch
 
 # The label that a cross-entropy loss leaves out.
 IGNORED = -100
+# A CPU is fastest while a batch's activations stay in its cache; an accelerator needs far more to be busy.
+CPU_BATCH_TOKENS, ACCELERATOR_BATCH_TOKENS = 2048, 16384
 
 
 def batches_by_length(lengths: Sequence[int], max_tokens: int, max_rows: int | None = None) -> Iterator[list[int]]:

@@ -73,6 +73,11 @@ class SettingsGenerationMixin:
             self.generation_config = self.generation_config_class.from_pretrained(source, **hub_options(kwargs))
 
 
+def seed_of_part(seed: int | None, number: int) -> int | None:
+    """For inputs that take several calls. With one seed for them all, a repeated prompt would repeat its sample."""
+    return None if seed is None else seed + number
+
+
 def hub_options(kwargs: dict[str, Any]) -> dict[str, Any]:
     """The `from_pretrained` keywords that say where files come from."""
     return {name: kwargs[name] for name in HUB_OPTIONS if kwargs.get(name) is not None}

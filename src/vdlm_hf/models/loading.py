@@ -1,4 +1,4 @@
-"""Loads a model that the user named, without running any code that came with it."""
+"""From what the user named or passed to one of our models, without running any code that came with it."""
 
 from pathlib import Path
 from typing import Any
@@ -7,6 +7,7 @@ from transformers import AutoConfig, AutoModel
 from transformers.utils import find_adapter_config_file, is_peft_available
 
 from .base import VersionedConfig
+from .vec2text import Vec2TextCorrector
 
 
 def load_config(name: str, revision: str | None = None) -> Any:
@@ -30,6 +31,16 @@ def load_model(name: str, revision: str | None = None) -> Any:
     model = AutoModel.from_pretrained(name, **options)
     _require_ours(model.config, name)
     return model
+
+
+def without_wrapper(model: Any) -> Any:
+    """The model inside a `PeftModel`, adapters included. Any other is returned as it is."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def renderer_of(model: Any) -> Vec2TextCorrector | None:
+    """A renderer itself, or the one that a planner has."""
+    return model if isinstance(model, Vec2TextCorrector) else getattr(model, "renderer", None)
 
 
 def _require_ours(config: Any, name: str) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from ..data.cache import Encoding
 from ..data.encoded import EncodedPlans
-from ..data.examples import Example
+from ..data.examples import Example, distinct_spans
 from ..models.batching import batches_by_length
 from ..models.generation import evaluation_mode
 from .planner import plan_latents
@@ -31,7 +31,7 @@ def planner_guesses(
     for row, example in enumerate(examples):
         for slot, span in enumerate(example.target.spans):
             places[span].append((row, slot))
-    rng, distinct = random.Random(0), list(places)
+    rng, distinct = random.Random(0), distinct_spans(examples)
     spans = [distinct[index] for index in damped_occurrences(examples)]
     rows, slots = zip(*(places[span].pop(rng.randrange(len(places[span]))) for span in spans), strict=True)
     try:

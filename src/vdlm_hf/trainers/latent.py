@@ -11,6 +11,7 @@ from transformers import get_scheduler
 from ..data.cache import Encoding, LiveEncoding
 from ..data.ordering import Visits, VisitSampler
 from ..data.streaming import StreamedVisits, is_stream
+from ..models.loading import without_wrapper
 from .adapters import merged_copy, with_adapter
 from .base import StageTrainer
 from .muon import MuonWithAdamW, parameter_groups
@@ -31,7 +32,7 @@ class LatentTrainer(StageTrainer):
         eval_dataset = self.encode_splits(eval_rows)
         self.sample = train_dataset = self.encode(examples, args.cache_for(model.encoder))
         if is_stream(train_rows):
-            train_dataset = StreamedVisits(train_rows, self.read_streamed_rows, self._encode_batch)
+            train_dataset = StreamedVisits(train_rows, self.read_streamed_rows, self.encode_streamed_batch)
         # An adapter is of use alone only on a base that is saved somewhere, and that the data did not change.
         self.saves_merged = peft_config is not None and not is_as_saved(model)
         # The model's tokenizers are its own to save.
@@ -55,7 +56,7 @@ class LatentTrainer(StageTrainer):
         """Multiples of the learning rate under Muon, by a pattern in a parameter's name."""
         return {}
 
-    def _encode_batch(self, examples: list[Any]) -> dict[str, Any]:
+    def encode_streamed_batch(self, examples: list[Any]) -> dict[str, Any]:
         return self.encode(examples, LiveEncoding(self.base_model.encoder)).collate(list(range(len(examples))))
 
     def whole_model(self) -> Any:
@@ -79,7 +80,7 @@ class LatentTrainer(StageTrainer):
 
     @property
     def base_model(self) -> Any:
-        return self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        return without_wrapper(self.model)
 
     def encode_splits(self, rows: Any) -> Any:
         if isinstance(rows, dict):
@@ -116,8 +117,10 @@ class LatentTrainer(StageTrainer):
         if self.args.shards_weights:
             return super()._clip_grad_norm(model)
         # The stock method walks every frozen module twice, which takes a tenth of a small model's step.
-        trained = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
-        return self.accelerator.clip_grad_norm_(trained, self.args.max_grad_norm)
+        return self.accelerator.clip_grad_norm_(self.optimized_parameters(), self.args.max_grad_norm)
+
+    def optimized_parameters(self) -> list[nn.Parameter]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
     def schedule(self, optimizer: torch.optim.Optimizer, steps: int) -> Any:
         args, options = self.args, self.args.lr_scheduler_kwargs or {}

@@ -22,7 +22,7 @@ from ..models.generation import evaluation_mode
 from ..models.vdlm import VDLMForLatentDiffusion
 from ..models.vec2text import Vec2TextConfig, Vec2TextCorrector
 from ..models.vec2text.embedding import HypothesisEmbedder
-from ..models.vec2text.tokenization import decode_texts, tokenizer_that_writes
+from ..models.vec2text.tokenization import SMALLEST_VOCABULARY, decode_texts, tokenizer_that_writes
 from ..models.with_encoder import ModelWithEncoder
 from ..options import given
 from .guesses import planner_guesses
@@ -51,6 +51,7 @@ class RendererTrainingArguments(RendererOptions, LatentArguments):
     def __post_init__(self) -> None:
         self.require_at_least(0, "noise_level", "paper_noise", "spliced_spans")
         self.require_at_least(1, "repeat_tokens")
+        self.require_at_least(SMALLEST_VOCABULARY, "renderer_vocab_size")
         self.require_share("corrector_share", "self_correction_share", "guess_share")
         if self.shards_weights:
             raise ValueError(
@@ -137,9 +138,11 @@ class RendererTrainer(LatentTrainer):
 
     def encode(self, examples: list[Example], encoding: Encoding) -> EncodedSpans:
         spans, tokenizer = distinct_spans(examples), self.base_model.tokenizer
-        if isinstance(encoding, LiveEncoding):
-            return EncodedSpans(spans, [spans.index(e.target.spans[0]) for e in examples], tokenizer, encoding)
         return EncodedSpans(spans, damped_occurrences(examples), tokenizer, encoding)
+
+    def encode_streamed_batch(self, examples: list[Example]) -> dict[str, Any]:
+        model, spans, rows = self.base_model, [e.target.spans[0] for e in examples], list(range(len(examples)))
+        return EncodedSpans(spans, rows, model.tokenizer, LiveEncoding(model.encoder)).collate(rows)
 
     def trained_parts(self) -> list[nn.Module]:
         return [self.base_model.hypothesizer, self.base_model.corrector]
@@ -269,7 +272,9 @@ def _renderer_for(examples: list[Example], start: Any, args: RendererTrainingArg
         return Vec2TextCorrector.from_scratch(encoder, spans, **given(args, "repeat_tokens"), **shape)
     t5 = renderer.config.hypothesizer_config
     shape = {"renderer_hidden_size": t5.d_model, "renderer_num_layers": t5.num_layers}
-    shape |= {"renderer_vocab_size": t5.vocab_size, "repeat_tokens": renderer.config.hypothesizer_repeat_tokens}
+    shape |= {"repeat_tokens": renderer.config.hypothesizer_repeat_tokens}
+    if t5.vocab_size > (args.renderer_vocab_size or t5.vocab_size):
+        shape |= {"renderer_vocab_size": t5.vocab_size}
     refuse_conflicts(args, {"renderer_backbone": renderer.config.backbone, **shape})
     renderer.learn_to_write(spans)
     return renderer

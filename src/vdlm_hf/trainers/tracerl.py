@@ -13,9 +13,9 @@ from torch import nn
 from transformers import set_seed
 from transformers.trainer_utils import EvalLoopOutput
 
-from ..data.answered import AnsweredPrompts, read_answers
+from ..data.answered import read_answers
 from ..data.cache import Encoding, LiveEncoding
-from ..data.encoded import EncodedPlans, EncodedPrompts
+from ..data.encoded import AnsweredPrompts, EncodedPlans, EncodedPrompts
 from ..data.examples import as_dataset, read_prompts
 from ..data.sources import hold_out
 from ..data.streaming import head, is_stream
@@ -111,7 +111,7 @@ class LatentTraceRLTrainer(LatentTrainer):
         data.key = AnswerKey(*answers, model.encoder) if answers else None
         return data
 
-    def _encode_batch(self, examples: list[Any]) -> dict[str, Any]:
+    def encode_streamed_batch(self, examples: list[Any]) -> dict[str, Any]:
         data = self.encode(examples, LiveEncoding(self.base_model.encoder))
         return data.collate(data.rows) | {"data": data}
 
@@ -231,7 +231,7 @@ class LatentTraceRLTrainer(LatentTrainer):
             self._micro_step = 0
             # A rollout calls the planner many times, not the wrapper that would average gradients across processes.
             if self.accelerator.num_processes > 1:
-                for parameter in (p for group in self.optimizer.param_groups for p in group["params"]):
+                for parameter in self.optimized_parameters():
                     gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                     parameter.grad = self.accelerator.reduce(gradient, "mean")
         return loss

@@ -1,7 +1,5 @@
 """Every stage in turn, from rows to a scored model."""
 
-import hashlib
-import json
 import os
 import sys
 from dataclasses import asdict
@@ -11,12 +9,13 @@ from typing import Any
 from datasets import Dataset
 from transformers import ProgressCallback
 
+from ..claiming import digest
 from ..data.examples import as_dataset, prompt_and_completion, read_examples
 from ..data.sources import hold_out
-from ..evaluation.scoring import as_continuation, best_sampler, score
+from ..evaluation.scoring import best_sampler, scorable, score
 from ..hub.cards import write_card
+from ..models.loading import renderer_of
 from ..models.vdlm import VDLMForLatentDiffusion
-from ..models.vec2text import Vec2TextCorrector
 from ..options import given
 from ..report import write_training_report
 from .base import last_finished_checkpoint
@@ -65,8 +64,8 @@ class WholeRun:
         # This file travels with the model, so a local path stands in it as a hash.
         for name in {"encoder", "renderer_backbone", "model_name_or_path", "renderer_name_or_path"} & set(identity):
             if Path(identity[name]).exists():
-                identity[name] = _digest(str(Path(identity[name]).resolve()))
-        return identity | {"data": _digest([rows and rows.to_dict() for rows in (train, evaluation)])}
+                identity[name] = digest(str(Path(identity[name]).resolve()))
+        return identity | {"data": digest([rows and rows.to_dict() for rows in (train, evaluation)])}
 
     def _hold_out(self, rows: Dataset, share: float, most: int) -> tuple[Dataset, Dataset | None]:
         pairs = (prompt_and_completion(row, number) for number, row in enumerate(rows.to_list(), 1))
@@ -85,18 +84,20 @@ class WholeRun:
         rl_stage = RLStage(self.options, self.given_rows, bounds, str(self.folder.work / "tracerl"))
         stages = self._prepare_stages(start)
         model = stages["planner"].model
-        evaluation = read_examples(self.evaluation_rows, *bounds)
-        development = read_examples(self.development_rows, *bounds) if self.development_rows else []
-        model.prompt_ids([as_continuation(e, model.config.num_slots).prompt for e in evaluation + development])
+        evaluation, development = (
+            scorable(read_examples(rows, *bounds), model.config.num_slots) if rows else []
+            for rows in (self.evaluation_rows, self.development_rows)
+        )
+        model.prompt_ids([example.prompt for example in evaluation + development])
 
-        with self.folder.claimed():
+        with self.folder.claim.held():
             for name, trainer in stages.items():
                 self._train(name, trainer)
             if development:
                 _say("Choosing the sampler on held-out training rows")
                 model.generation_config = model.generation_config.overridden(**best_sampler(model, development))
             _say("Latent RL " + (rl_outcome := rl_stage.run(model, self.train_rows, development, self._train)))
-            _say(f"Generating for {len(evaluation)} evaluation rows")
+            _say(f"Generating for {len(evaluation)} of {len(self.evaluation_rows)} evaluation rows")
             scores, predictions = score(model, evaluation)
             facts = {
                 "train_rows": len(self.train_rows),
@@ -135,9 +136,7 @@ class WholeRun:
         start = load_if_ours(self.options.model_name_or_path, self.options)
         if (name := self.options.renderer_name_or_path) is None:
             return start
-        renderer = load_if_ours(name, self.options)
-        renderer = renderer.renderer if isinstance(renderer, VDLMForLatentDiffusion) else renderer
-        if not isinstance(renderer, Vec2TextCorrector):
+        if (renderer := renderer_of(load_if_ours(name, self.options))) is None:
             raise ValueError(f"{name} is not a trained renderer. To start one from a T5, use --renderer_backbone.")
         if start is None:
             return renderer
@@ -159,10 +158,6 @@ class WholeRun:
 
 def _select(rows: Dataset, indices: list[int]) -> Dataset:
     return Dataset(rows.with_format("arrow")[indices])
-
-
-def _digest(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, default=str).encode()).hexdigest()[:16]
 
 
 def _say(message: str) -> None:

@@ -13,7 +13,7 @@ from transformers import initialization as init
 from transformers.utils import cached_file
 
 from ..base import LibraryModel
-from ..batching import batches_by_length, pad_ids
+from ..batching import ACCELERATOR_BATCH_TOKENS, CPU_BATCH_TOKENS, batches_by_length, pad_ids
 from .backbone import backbone_class, fingerprint, is_causal, position_limit
 from .configuration import SpanEncoderConfig
 from .packing import use_frozen_linears
@@ -23,8 +23,6 @@ from .recipe import Recipe, read_recipe
 from .tokenization import WindowTokenizer
 
 MAX_STORED_PARAMETERS = 500_000_000
-# A CPU is fastest while a batch's activations stay in its cache; an accelerator needs far more to be busy.
-CPU_BATCH_TOKENS, ACCELERATOR_BATCH_TOKENS = 2048, 16384
 PROBE_TEXT = "Seven ferries left the harbour before noon."
 
 

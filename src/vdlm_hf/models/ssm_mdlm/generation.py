@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
-from ..batching import length_mask
+from ..batching import CPU_BATCH_TOKENS, batches_by_length, length_mask
 from ..generation import SettingsGenerationMixin, evaluation_mode
 from .denoising import KNOWN, Denoiser
 from .prompts import decode_outputs, encode_prompts
@@ -67,8 +67,12 @@ class SSMMDLMGenerationMixin(SettingsGenerationMixin):
         prompt_width = ids.shape[1]
         sequences, real = torch.cat([ids, blanks], 1), torch.cat([real, is_new], 1)
 
+        seed = int(torch.randint(2**62, ())) if settings.seed is None else settings.seed
+        generator, reveal_steps = torch.Generator(model.device).manual_seed(seed), torch.empty_like(sequences)
+        most_tokens = CPU_BATCH_TOKENS if model.device.type == "cpu" else real.numel()
         with evaluation_mode(model):
-            reveal_steps = _fill_in_windows(model, sequences, real, settings)
+            for rows in map(sorted, batches_by_length(real.sum(-1).tolist(), most_tokens, settings.batch_size)):
+                sequences[rows], reveal_steps[rows] = _filled(model, sequences[rows], real[rows], settings, generator)
 
         output = SSMMDLMGenerateOutput(sequences=sequences, attention_mask=real.long())
         if model.tokenizer is not None:
@@ -117,14 +121,14 @@ def _new_token_counts(
     return torch.where(has_masks, 0, room)
 
 
-def _fill_in_windows(model: "SSMMDLM", sequences: Tensor, real: Tensor, settings: SSMMDLMGenerationConfig) -> Tensor:
-    """Fill `sequences` in place, sliding a window along each row's real tokens. Returns when each was revealed."""
+def _filled(
+    model: "SSMMDLM", sequences: Tensor, real: Tensor, settings: SSMMDLMGenerationConfig, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    """`sequences`, filled in place by sliding a window along each row's real tokens, and when each was revealed."""
     context, device = model.config.max_position_embeddings, sequences.device
     stride = settings.stride or max(1, context // 2)
     if stride > context:
         raise ValueError(f"stride ({stride}) cannot exceed the model's context of {context} tokens.")
-    seed = int(torch.randint(2**62, ())) if settings.seed is None else settings.seed
-    generator = torch.Generator(device).manual_seed(seed)
 
     lengths = real.sum(-1)
     longest = int(lengths.max())
@@ -142,4 +146,4 @@ def _fill_in_windows(model: "SSMMDLM", sequences: Tensor, real: Tensor, settings
         reveal_steps[rows, columns] = torch.where(
             steps == KNOWN, reveal_steps[rows, columns], steps + window * (settings.num_steps + 1)
         )
-    return reveal_steps
+    return sequences, reveal_steps

@@ -20,6 +20,7 @@ class SSMMDLMGenerationConfig(GenerationSettings):
         stride: New tokens in each further window, for output beyond the context. Default: half the context.
         num_return_sequences: Samples for each input row.
         seed: Makes the call repeatable without touching the global random state.
+        batch_size: The most rows denoised together, which bounds memory.
         return_trace: Also return the batch after every step.
     """
 
@@ -31,10 +32,12 @@ class SSMMDLMGenerationConfig(GenerationSettings):
     stride: int | None = None
     num_return_sequences: int = 1
     seed: int | None = None
+    batch_size: int = 32
     return_trace: bool = False
 
     def validate(self, *args: Any, **kwargs: Any) -> None:
         self.require_integer("num_steps", 1)
+        self.require_integer("batch_size", 1)
         self.require_integer("num_return_sequences", 1)
         for name, minimum in {"stride": 1, "max_new_tokens": 0, "seed": 0}.items():
             if getattr(self, name) is not None:

@@ -202,7 +202,7 @@ class VDLMGenerationMixin(SettingsGenerationMixin):
         predict = partial(self.planner, self.planner.read_prompts(*pad_states([states[tuple(row)] for row in rows])))
         render = SlotRenderer(self.renderer, settings, embedder) if settings.render else None
 
-        def commit(prediction: SlotPrediction, revealed: torch.Tensor, lengths: torch.Tensor) -> torch.Tensor:
+        def commit(noise: Any, prediction: SlotPrediction, revealed: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
             latents = prediction.latents[revealed]
             if settings.temperature:
                 latents = self.planner.flow.sample(prediction.states[revealed], latents, noise[revealed])
@@ -211,11 +211,11 @@ class VDLMGenerationMixin(SettingsGenerationMixin):
         passes: list[list[Step]] = []
         for revision in range(settings.num_revisions + 1):
             plan = remask_least_certain(plan, revisable, settings.revision_fraction) if revision else plan
+            noise = None
             if settings.temperature:
                 noise = settings.temperature * draws.normal(*plan.latents.shape[1:]).to(self.device)
-            passes.append(
-                fill(predict, plan, order=settings.order, num_steps=settings.num_steps, draws=draws, commit=commit)
-            )
+            schedule: dict[str, Any] = {"order": settings.order, "num_steps": settings.num_steps}
+            passes.append(fill(predict, plan, **schedule, draws=draws, commit=partial(commit, noise)))
             plan = passes[-1][-1].after
 
         output = VDLMGenerationOutput(

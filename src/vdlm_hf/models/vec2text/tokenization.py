@@ -9,8 +9,10 @@ from transformers import PreTrainedTokenizerFast
 
 from ..encoder.tokenization import excerpt
 
-PAD, END = "<pad>", "</s>"
 SPACE = "▁"
+PAD, END = "<pad>", "</s>"
+# Those two special tokens, and every byte.
+SMALLEST_VOCABULARY = 258
 
 
 def _wrap(backend: Tokenizer, pad: str, end: str) -> Any:

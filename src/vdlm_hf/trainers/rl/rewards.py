@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...data.answered import AnsweredPrompts
+from ...data.encoded import AnsweredPrompts
 from ...models.vdlm.generation import joined
 from ...models.vdlm.sampling import Plan
 from .answers import AnswerKey
