@@ -5,56 +5,15 @@ Both sides share one process, model, precision and thread count, and take turns.
 
 import argparse
 import json
-import time
-from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
-from statistics import mean
 
 import torch
+from meter import Meter
 from ssm_dense import DenseSampler, dense_loss
 
 from vdlm_hf.models.ssm_mdlm import SSMMDLM, SSMMDLMConfig
 from vdlm_hf.models.ssm_mdlm.denoising import Denoiser
 from vdlm_hf.models.ssm_mdlm.objective import draw_masks, token_losses
-
-
-class Meter:
-    """Collects seconds and peak MiB by name. The peak is the allocator's on CUDA, and Linux's resident size on CPU."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.on_cuda = device.type == "cuda"
-        self.seconds: dict[str, list[float]] = defaultdict(list)
-        self.peak_mib: dict[str, float] = defaultdict(float)
-
-    def measure(self, name: str, work: Callable[..., object], *args: object) -> None:
-        if self.on_cuda:
-            torch.cuda.synchronize()
-            torch.cuda.reset_peak_memory_stats()
-        else:
-            Path("/proc/self/clear_refs").write_text("5")
-        start = time.perf_counter()
-        work(*args)
-        if self.on_cuda:
-            torch.cuda.synchronize()
-        self.seconds[name].append(time.perf_counter() - start)
-        self.peak_mib[name] = max(self.peak_mib[name], self._peak_mib())
-
-    def _peak_mib(self) -> float:
-        if self.on_cuda:
-            return torch.cuda.max_memory_allocated() / 2**20
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10
-
-    def compare(self, ours: str, baseline: str) -> dict[str, float]:
-        seconds, baseline_seconds = mean(self.seconds[ours]), mean(self.seconds[baseline])
-        return {
-            "seconds": seconds,
-            "baseline_seconds": baseline_seconds,
-            "speed_up": baseline_seconds / seconds,
-            "peak_mib": self.peak_mib[ours],
-            "baseline_peak_mib": self.peak_mib[baseline],
-            "memory_ratio": self.peak_mib[ours] / self.peak_mib[baseline],
-        }
 
 
 def random_model(args: argparse.Namespace) -> SSMMDLM:

@@ -1,7 +1,6 @@
 """What the benchmarks that train have in common."""
 
-import time
-
+from meter import now
 from transformers import PrinterCallback
 
 QUIET = {"disable_tqdm": True, "save_strategy": "no"}
@@ -10,8 +9,8 @@ QUIET = {"disable_tqdm": True, "save_strategy": "no"}
 def timed_training(trainer):
     """The seconds that training takes. It leaves the model as it would load."""
     trainer.remove_callback(PrinterCallback)
-    start = time.perf_counter()
+    start = now()
     trainer.train()
-    seconds = time.perf_counter() - start
+    seconds = now() - start
     trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False).eval()
     return seconds

@@ -9,13 +9,12 @@ vec2text's licence asks that weights run with it be open: the pair is offered un
 """
 
 import argparse
-import copy
 import json
 import random
-import re
 from pathlib import Path
 
 import torch
+from growing import T5_SMALL, grown
 from safetensors.torch import save_file
 from transformers import AutoModel
 from vec2text_layout import EMBEDDING_SIZE, MAX_SEQ_LENGTH, write_json, write_pair
@@ -25,45 +24,7 @@ from vdlm_hf.data.columns import ColumnNames
 from vdlm_hf.evaluation.own_data import read_texts
 from vdlm_hf.models.vec2text.tokenization import encode_texts
 
-T5_SMALL = {"d_model": 512, "d_kv": 64, "d_ff": 2048, "num_heads": 8, "num_layers": 6, "num_decoder_layers": 6}
-# The added layers are random. At this scale they touch every logit, but seldom change a token.
-ADDED_LAYER_SCALE = 0.05
 TEST_ROWS, SPAN_CHARS = 256, (4, 160)
-
-
-def widened(name: str, weight: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    """`weight` for a T5 in which every unit stands twice, and which computes the same."""
-    if "relative_attention_bias" in name:
-        return weight
-    if ".t5." not in name and "layer_norm" not in name:
-        # From a latent to T5 inputs. vec2text fixes the sizes before those, so they are padded with zeros.
-        weight = weight.repeat_interleave(2, 0) if "out_proj" in name else weight
-        padded = weight.new_zeros(shape)
-        padded[tuple(map(slice, weight.shape))] = weight
-        return padded
-    weight = weight.repeat_interleave(2, -1)
-    if weight.ndim == 2 and ".block." in name:
-        return weight.repeat_interleave(2, 0) / (4 if ".q." in name else 2)
-    # Logits sum twice the terms, and T5 divides them by the root of the width.
-    return weight / 2**0.5 if "decoder.final_layer_norm" in name else weight
-
-
-@torch.no_grad()
-def grown(renderer: Vec2TextCorrector) -> Vec2TextCorrector:
-    config, trained = copy.deepcopy(renderer.config), renderer.state_dict()
-    if (config.corrector_config.d_model, config.corrector_config.num_heads) != (256, 8):
-        raise ValueError("The renderer must be 256 wide, with 8 heads.")
-    for t5 in (config.hypothesizer_config, config.corrector_config):
-        t5.update(T5_SMALL)
-    config.encoder_config.latent_size = config.projection_size = EMBEDDING_SIZE
-    model = Vec2TextCorrector(config, renderer.encoder)
-    model.tokenizer = renderer.tokenizer
-    for name, weight in model.named_parameters():
-        if name not in trained:
-            weight *= ADDED_LAYER_SCALE if re.search(r"\.(o|wo)\.", name) else 1
-        elif not name.startswith("encoder."):
-            weight.copy_(widened(name, trained[name], weight.shape))
-    return model
 
 
 def unseen_sentences(renderer: Vec2TextCorrector, data: Path) -> list[str]:
@@ -104,7 +65,7 @@ def main() -> None:
     torch.manual_seed(0)
     renderer = AutoModel.from_pretrained(args.renderer)
     texts = unseen_sentences(renderer, args.data)
-    write_pair(args.output_dir, grown(renderer))
+    write_pair(args.output_dir, grown(renderer, T5_SMALL, EMBEDDING_SIZE))
     write_test_rows(args.output_dir, texts)
 
 
