@@ -26,7 +26,7 @@ from meter import Meter, now
 FEATURES = inference_cases.FEATURES | training_cases.FEATURES
 LONG_BATCH_DIVISOR = 8
 # A case gets further rounds until it has had this many, or has taken this long.
-MOST_ROUNDS, ENOUGH_SECONDS = 9, 3
+MOST_ROUNDS, ENOUGH_SECONDS = 9, 6
 HEADER = (
     "| Feature | Interface | Rows | ms for a batch | Time at ten times | Added MiB | Yardstick | Time over its |\n"
     + "|---" * 8
@@ -45,13 +45,15 @@ def held_mib(device):
 
 def measure(case, device):
     """By side: the median seconds, and the most memory that it added."""
-    meter, added, start = Meter(device), {}, now()
+    meter, added, spent = Meter(device), {}, 0.0
     for _ in range(MOST_ROUNDS):
         for name, side in case.sides.items():
             held = None if name in added else held_mib(device)
+            start = now()
             meter.measure(name, side)
+            spent += now() - start
             added.setdefault(name, max(0, meter.peak_mib[name] - (held or 0)))
-        if now() - start > ENOUGH_SECONDS:
+        if spent > ENOUGH_SECONDS:
             break
     return {name: statistics.median(seconds) for name, seconds in meter.seconds.items()}, added
 
@@ -90,6 +92,7 @@ def main():
     if not (options.short or options.long):
         parser.error("Give --short, --long or both.")
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     datasets.disable_progress_bars()
     print(f"{torch.get_num_threads()} threads\n\n{HEADER}")
     with tempfile.TemporaryDirectory() as scratch, Path(os.devnull).open("w") as nowhere:

@@ -188,3 +188,13 @@ def test_a_vocabulary_cap_may_be_repeated_but_not_lowered(build):
     assert build("renderer", renderer, renderer_vocab_size=5000).model is renderer
     with pytest.raises(ValueError, match="`renderer_vocab_size` is 258"):
         build("renderer", renderer, renderer_vocab_size=258)
+
+
+def test_training_mode_returns_after_each_evaluation(build, model):
+    modes = []
+    model.planner.prompt_reader.register_forward_hook(lambda module, *_: modes.append(module.training))
+    build(
+        "planner", model, extras={"eval_dataset": ROWS[:4]}, max_steps=2, eval_strategy="steps", eval_steps=1
+    ).train()
+    assert modes == [True, False, True, False]
+    assert not {"train", "zero_grad"} & set(vars(model))

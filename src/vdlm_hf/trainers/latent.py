@@ -1,7 +1,5 @@
 """What the trainers that work on an encoder's latents have in common."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +13,7 @@ from ..models.loading import without_wrapper
 from .adapters import merged_copy, with_adapter
 from .base import StageTrainer
 from .muon import MuonWithAdamW, parameter_groups
+from .parts import only_trainable
 from .starting import is_as_saved
 
 
@@ -136,22 +135,8 @@ class LatentTrainer(StageTrainer):
         return self.lr_scheduler
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        with only_trainable(self.model, self.trained_parts()):
+        with only_trainable(self.base_model, self.trained_parts()):
             output = super().train(*args, **kwargs)
         if not all(parameter.isfinite().all() for part in self.trained_parts() for parameter in part.parameters()):
             raise ValueError("Training diverged: some weights are NaN or infinite. Lower the learning rate.")
         return output
-
-
-@contextmanager
-def only_trainable(model: nn.Module, parts: list[nn.Module]) -> Iterator[None]:
-    """Freeze everything outside `parts` for a while. What the user froze stays frozen."""
-    inside = {parameter for part in parts for parameter in part.parameters()}
-    outside = [parameter for parameter in model.parameters() if parameter.requires_grad and parameter not in inside]
-    for parameter in outside:
-        parameter.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for parameter in outside:
-            parameter.requires_grad_(True)

@@ -21,8 +21,8 @@ from .sampling import Plan, Step, fill, remask_least_certain
 from .settings import VDLMGenerationConfig
 
 FixedSpans = Mapping[int, str] | Sequence[str | None]
-# Long prompts make batches smaller, so that memory stays flat.
-PROMPT_TOKENS_PER_ROW = 256
+# Long prompts make batches smaller, so that memory stays flat. A CPU gains nothing from large ones.
+CPU_TOKENS_PER_ROW, ACCELERATOR_TOKENS_PER_ROW = 64, 256
 
 
 class Commitment(NamedTuple):
@@ -131,8 +131,9 @@ class VDLMGenerationMixin(SettingsGenerationMixin):
         lists: dict[str, list[Any]] = {name: [None] * len(rows) for name in names}
         embedder = HypothesisEmbedder(self.encoder)
         max_rows = settings.batch_size
+        max_tokens = max_rows * (CPU_TOKENS_PER_ROW if self.device.type == "cpu" else ACCELERATOR_TOKENS_PER_ROW)
         with evaluation_mode(self):
-            for batch in batches_by_length([len(row) for row in rows], max_rows * PROMPT_TOKENS_PER_ROW, max_rows):
+            for batch in batches_by_length([len(row) for row in rows], max_tokens, max_rows):
                 draws = RowDraws(seed, [keys[i] for i in batch])
                 output = self._generate_batch(
                     [rows[i] for i in batch], [fixed[i] for i in batch], settings, draws, embedder
