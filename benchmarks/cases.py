@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable
 from functools import cached_property
-from itertools import cycle, islice
 from typing import NamedTuple
 
 import torch
@@ -43,19 +42,21 @@ def products_of(work):
     return side
 
 
-def first(items, count):
-    return list(islice(cycle(items), count))
-
-
 class Workload:
     def __init__(self, name, folder, file, batch_divisor, scratch):
         self.name, self.folder, self.batch_divisor, self.scratch = name, folder, batch_divisor, scratch
         self.device = default_device()
         self.model = load_model(folder).to(self.device)
-        self.rows = load_rows(file).select_columns(["prompt", "completion"]).to_list()
+        # Only our side would skip a repeat.
+        rows = load_rows(file).select_columns(["prompt", "completion"]).to_list()
+        self.rows = list({row["prompt"]: row for row in rows}.values())
         self.prompts = [row["prompt"] for row in self.rows]
         self.spans = distinct_spans(read_examples(self.rows, 4, 160))
         scratch.mkdir()
+
+    def batch(self, default):
+        """Small enough that ten batches have no repeats."""
+        return max(1, min(default // self.batch_divisor, len(self.rows) // 10, len(self.spans) // 10))
 
     @cached_property
     def token_model(self):

@@ -6,7 +6,7 @@ from functools import partial
 from unittest import mock
 
 import numpy as np
-from cases import PRODUCTS, Case, Feature, first, products_of
+from cases import PRODUCTS, Case, Feature, products_of
 from nltk.tokenize.punkt import PunktSentenceTokenizer
 from sentence_transformers import SentenceTransformer
 from transformers import AutoModel, AutoTokenizer, pipeline
@@ -46,7 +46,7 @@ def three_interfaces(python, piped, commanded):
 
 @contextmanager
 def splitting(workload, count, batch):
-    texts, punkt = [f"{r['prompt']}\n{r['completion']}" for r in first(workload.rows, count)], PunktSentenceTokenizer()
+    texts, punkt = [f"{r['prompt']}\n{r['completion']}" for r in workload.rows[:count]], PunktSentenceTokenizer()
     sides = {PYTHON: lambda: list(map(split_text, texts)), "Punkt": lambda: punkt.tokenize_sents(texts)}
     yield Case(sides, {PYTHON: "Punkt"})
 
@@ -54,11 +54,12 @@ def splitting(workload, count, batch):
 @contextmanager
 def encoding(workload, count, batch):
     encoder, bf16 = workload.model.encoder, has_fast_bf16(workload.device)
-    fitting = [text for text in workload.prompts if len(encoder.windows.ids([text])[0]) <= encoder.windows.capacity]
-    texts, peer = first(fitting, count), SentenceTransformer(encoder.config.source, device=str(workload.device))
+    lengths = zip(workload.prompts, map(len, encoder.windows.ids(workload.prompts)), strict=True)
+    fitting = [text for text, length in lengths if length <= encoder.windows.capacity]
+    texts, peer = fitting[:count], SentenceTransformer(encoder.config.source, device=str(workload.device))
 
     def cached(folder):
-        return EncodingCache(encoder, folder, bf16, 0, progress=False).spans(texts).stack(range(count))
+        return EncodingCache(encoder, folder, bf16, 0, progress=False).spans(texts).stack(range(len(texts)))
 
     def cached_afresh():
         with tempfile.TemporaryDirectory(dir=workload.scratch) as folder:
@@ -74,9 +75,9 @@ def encoding(workload, count, batch):
 
 
 def prompted(model, workload, count, batch, settings):
-    prompts, generate = first(workload.prompts, count), pipeline("diffusion-generation", model=model)
+    prompts, generate = workload.prompts[:count], pipeline("diffusion-generation", model=model)
     model.generation_config = model.generation_config.overridden(batch_size=batch, **settings)
-    source = ["--input", rows_file(workload, first(workload.rows, count))] if count > 1 else ["--prompt", *prompts]
+    source = ["--input", rows_file(workload, workload.rows[:count])] if count > 1 else ["--prompt", *prompts]
     commanded = command("cli.generate", model, "generate", "model", *source)
     return three_interfaces(partial(model.generate, prompts), partial(generate, prompts), commanded)
 
@@ -95,7 +96,7 @@ def sampling(workload, count, batch):
 def inversion(workload, count, batch):
     renderer, path = workload.model.renderer, workload.scratch / "embeddings.npy"
     renderer.generation_config.batch_size = batch
-    np.save(path, embeddings := renderer.embed(first(workload.spans, count)).cpu().numpy())
+    np.save(path, embeddings := renderer.embed(workload.spans[:count]).cpu().numpy())
     yield three_interfaces(
         partial(renderer.invert, embeddings),
         partial(pipeline("embedding-inversion", model=renderer), embeddings),
@@ -105,12 +106,12 @@ def inversion(workload, count, batch):
 
 @contextmanager
 def evaluation(workload, count, batch):
-    model, path = workload.model, rows_file(workload, first(workload.rows, count))
+    model, path = workload.model, rows_file(workload, workload.rows[:count])
     model.generation_config.batch_size = batch
     sides = {
         PYTHON: partial(evaluate, model, data=path),
         COMMAND: command("evaluation.run", model, "evaluate", "model", "--data", path),
-        "generate": partial(model.generate, first(workload.prompts, count)),
+        "generate": partial(model.generate, workload.prompts[:count]),
     }
     yield Case(sides, {PYTHON: "generate", COMMAND: PYTHON})
 

@@ -4,6 +4,7 @@ python benchmarks/interfaces.py --short runs/arc arc.jsonl --long runs/gsm8k gsm
 
 Each pair is a model from `vdlm train`, and rows with `prompt` and `completion`. Inputs are one row, a feature's
 default batch, and ten times that. Long rows get an eighth of that batch. The sides take turns, and medians count.
+On a GPU, a product's time includes its launch.
 """
 
 import argparse
@@ -59,12 +60,12 @@ def measure(case, device):
 
 
 def lines(title, feature, workload):
-    batch = max(1, feature.batch // workload.batch_divisor)
+    batch = workload.batch(feature.batch)
     counts, results = [1, batch, 10 * batch] if feature.batch else [1], []
     for count in counts:
         with feature.case(workload, count, batch) as case:
-            # Kernels, packed weights and lazy imports are ready after the first call.
-            for side in case.sides.values() if count == 1 else ():
+            # Each side loads its imports and packs its weights on one row. The first readies a batch's kernels.
+            for side in list(case.sides.values())[: {batch: 1, 1: None}.get(count, 0)]:
                 side()
             results.append(measure(case, workload.device))
     seconds, added = zip(*results, strict=True)

@@ -3,7 +3,7 @@
 python benchmarks/inversion_loop.py --renderer runs/inversion --data e2e
 
 The renderer is grown as in vec2text_pair.py, so its rows settle when a trained model's do. Both sides get the same
-weights, inputs and precision, and return each row's closest hypothesis.
+weights, inputs and precision, and return each row's closest hypothesis. The plain loop takes every step for every row.
 """
 
 import argparse
@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 from growing import T5_BASE, grown
 from meter import Meter
+from training import fastest_t5_attention
 from transformers import AutoModel
 from vec2text_pair import unseen_sentences
 
@@ -47,6 +48,7 @@ def main():
     renderer = AutoModel.from_pretrained(options.renderer)
     sentences, model = unseen_sentences(renderer, options.data), grown(renderer, T5_BASE).to(device).eval()
     for network in (model.hypothesizer, model.corrector):
+        network.t5.set_attn_implementation(fastest_t5_attention())
         network.to(torch.bfloat16 if has_fast_bf16(device) else torch.float32)
     sides = {
         "ours": lambda targets, steps: model.invert(targets, num_steps=steps, check_scale=False).texts,

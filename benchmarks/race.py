@@ -18,7 +18,7 @@ from pathlib import Path
 import race_rivals as rivals
 import torch
 from meter import Meter, now
-from training import QUIET, timed_training
+from training import QUIET, fastest_t5_attention, timed_training
 from transformers import AutoConfig, AutoModel, AutoModelForSeq2SeqLM, AutoTokenizer, set_seed
 
 from vdlm_hf import PlannerTrainer, PlannerTrainingArguments, RendererTrainer, RendererTrainingArguments
@@ -28,6 +28,7 @@ from vdlm_hf.evaluation.metrics import bleu, match_rate
 from vdlm_hf.models.hardware import default_device, has_fast_bf16
 
 DEVELOPMENT_PROMPTS, TOLERANCE = 300, 1.0
+GREEDY_UNMASKING = {"order": "confidence", "temperature": 0, "batch_size": rivals.GENERATION_ROWS}
 # Cheapest first.
 SETTINGS = {
     "VDLM": [
@@ -35,7 +36,7 @@ SETTINGS = {
         {"num_corrections": 10},
         {"num_corrections": 0, "sequence_beam_width": 4},
     ],
-    "SSMMDLM": [{"num_steps": 2**power, "order": "confidence", "temperature": 0} for power in range(7)],
+    "SSMMDLM": [GREEDY_UNMASKING | {"num_steps": 2**power} for power in range(7)],
     "T5": [{"num_beams": beams} for beams in (1, 4)],
 }
 
@@ -73,7 +74,9 @@ def train_all(rows, options):
 def writer(folder):
     """A function from prompts and settings to texts."""
     if folder.name == "T5":
-        t5 = AutoModelForSeq2SeqLM.from_pretrained(folder, attn_implementation="eager", use_kernels=False)
+        t5 = AutoModelForSeq2SeqLM.from_pretrained(
+            folder, attn_implementation=fastest_t5_attention(), use_kernels=False
+        )
         return partial(rivals.t5_texts, t5.to(default_device()), AutoTokenizer.from_pretrained(folder))
     model = AutoModel.from_pretrained(folder).to(default_device())
     return lambda prompts, **settings: model.generate(prompts, **settings).texts

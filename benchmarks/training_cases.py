@@ -6,7 +6,7 @@ from functools import partial
 from itertools import chain, count, islice
 
 import torch
-from cases import PRODUCTS, Case, Feature, first, products_of
+from cases import PRODUCTS, Case, Feature, products_of
 from datasets import Dataset
 from meter import ProductClock, Seconds, now
 from training import QUIET
@@ -142,7 +142,7 @@ def streaming(workload, rows, batch):
     size = min(rows, batch)
     own = {"max_steps": rows // size, "stream_sample_rows": batch, "cache_dir": workload.scratch}
     args = vdlm_hf.PlannerTrainingArguments(**settings(workload, size, batch) | own)
-    stream = Dataset.from_list(first(workload.rows, rows)).to_iterable_dataset()
+    stream = Dataset.from_list(workload.rows[:rows]).to_iterable_dataset()
     train = vdlm_hf.PlannerTrainer(own_copy(workload.model), args, stream).train
     yield Case({TRAINER: train, PRODUCTS: products_of(train)}, {TRAINER: PRODUCTS})
 

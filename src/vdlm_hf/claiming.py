@@ -34,7 +34,7 @@ class Claim:
             stored, own = json.loads(self.record.read_bytes()), json.loads(json.dumps(self.identity))
             if differing := ", ".join(name for name in stored | own if stored.get(name) != own.get(name)):
                 raise ValueError(f"{folder} holds a different {self.kind}, which differs in {differing}. {remedy}")
-        elif any(entry.is_file() for entry in folder.rglob("[!.]*")):
+        elif any(path.is_file() for entry in folder.glob("[!.]*") for path in (entry, *entry.rglob("*"))):
             raise ValueError(f"{folder} holds other files. {remedy}")
 
     @contextmanager

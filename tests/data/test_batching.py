@@ -108,4 +108,4 @@ def test_prompts_that_are_cached_stay_cached_as_the_disk_fills(model, tmp_path, 
     size = cache.prompts(ids)[0].nbytes
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=size))
     assert cache.prompts(ids) is not None
-    assert cache.prompts(ids * 2) is None
+    assert cache.prompts([ids[0][::-1]]) is None

@@ -197,6 +197,9 @@ def test_a_folders_files_are_read_as_single_files_are(tmp_path, name, streaming)
         write(tmp_path, f"{shard}-{name}", FILES[name])
     assert list(load_rows(tmp_path, streaming=streaming)) == ROWS * 2
     assert list(load_rows(tmp_path, "test", streaming=streaming)) == ROWS
+    write(tmp_path, f"train-3-{name}", FILES[name].replace("prompt", "question"))
+    with pytest.raises(ValueError, match="different columns"):
+        load_rows(tmp_path, streaming=streaming)
 
 
 def test_one_saved_table_is_not_its_own_test_split(tmp_path):

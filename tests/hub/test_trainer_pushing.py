@@ -122,8 +122,11 @@ def test_an_adapter_is_pushed_and_peft_leaves_its_card_alone(hub, build, tmp_pat
 
 
 def test_a_private_push_never_reaches_a_public_repository(hub, build, model):
+    def build_private(private):
+        build(push_to_hub=True, hub_private_repo=private)
+
     trainer = build(push_to_hub=True)
-    for push in (trainer.push_to_hub, partial(model.push_to_hub, REPO)):
+    for push in (trainer.push_to_hub, partial(model.push_to_hub, REPO), build_private):
         with pytest.raises(ValueError, match="exists and is public"):
             push(private=True)
     assert not hub.files(REPO)

@@ -2,8 +2,6 @@
 
 import argparse
 import json
-from dataclasses import fields
-from typing import Any, get_args
 
 from ..evaluation.answering import NOT_SETTINGS
 from ..evaluation.options import EvaluationOptions
@@ -12,6 +10,7 @@ from ..evaluation.tasks import TASK_NAMES
 from ..models.ssm_mdlm.settings import SSMMDLMGenerationConfig
 from ..models.vdlm.settings import VDLMGenerationConfig
 from ..models.vec2text.generation import InversionConfig
+from .flags import add_flags
 
 
 def main(argv: list[str]) -> None:
@@ -20,20 +19,10 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--task", metavar="NAME", help=f"one of {', '.join(TASK_NAMES)} (the default)")
     parser.add_argument("--data", metavar="PATH", help="a file or the data set's folder (default: the Hub's copy)")
     parser.add_argument("--predictions", metavar="FILE", help="score these JSON Lines with `text` instead of a model")
-    _add_flags(parser, [EvaluationOptions], skipped=("steps_column",))
+    add_flags(parser, [EvaluationOptions], skipped=("steps_column",))
     sampling = parser.add_argument_group("generation", "Each defaults to the model's saved setting.")
-    _add_flags(
+    add_flags(
         sampling, [VDLMGenerationConfig, InversionConfig, SSMMDLMGenerationConfig], (*NOT_SETTINGS, "check_scale")
     )
     options = vars(parser.parse_args(argv))
     print(json.dumps(evaluate(**options).results, indent=2))
-
-
-def _add_flags(group: Any, classes: list[Any], skipped: tuple[str, ...]) -> None:
-    """A flag for each field of the dataclasses."""
-    found = {field.name: field for owner in classes for field in fields(owner)}
-    for name, field in found.items():
-        if name not in skipped:
-            kind = (get_args(field.type) or [field.type])[0]
-            reading = {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind}
-            group.add_argument(f"--{name}", help=field.metadata.get("help"), **reading)

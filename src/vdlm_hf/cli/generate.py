@@ -12,13 +12,19 @@ from ..models.hardware import available_device, default_device
 from ..models.loading import load_model
 from ..models.ssm_mdlm import SSMMDLM
 from ..models.ssm_mdlm.prompts import encode_prompts
-from ..models.ssm_mdlm.settings import ORDERS as TOKEN_ORDERS
+from ..models.ssm_mdlm.settings import SSMMDLMGenerationConfig
 from ..models.vdlm import VDLMForLatentDiffusion
-from ..models.vdlm.sampling import ORDERS as SLOT_ORDERS
+from ..models.vdlm.settings import VDLMGenerationConfig
 from ..report import write_trace
 from ..report.pages import require_free
+from .flags import add_flags
 
-BATCHES_PER_UPDATE = 4
+# Prompts between two updates of the output. A planner's seeded samples then do not depend on its batch size.
+PLANNER_CHUNK, SSM_BATCHES_PER_CHUNK = 1024, 4
+SAMPLING_HELP = (
+    "Each defaults to the model's saved setting. docs/generation.md explains a planner's, and docs/ssm.md those of "
+    "masked diffusion, where [MASK] in a prompt is a blank and an empty prompt gives a free sample."
+)
 
 
 def main(argv: list[str]) -> None:
@@ -49,18 +55,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--trace", default=None, metavar="FILE", help="also write an HTML page that replays each step")
     parser.add_argument("--revision", default=None, help="a branch, tag or commit on the Hub")
     parser.add_argument("--device", default=str(default_device()))
-    sampling = parser.add_argument_group("sampling", "Each defaults to the model's saved setting.")
-    sampling.add_argument("--order", choices=list(dict.fromkeys([*SLOT_ORDERS, *TOKEN_ORDERS])))
-    for name in ("num_steps", "seed", "batch_size", "num_return_sequences"):
-        sampling.add_argument(f"--{name}", type=int)
-    sampling.add_argument("--temperature", type=float)
-    planning = parser.add_argument_group("planner")
-    planning.add_argument("--anchor", action=argparse.BooleanOptionalAction)
-    for name in ("num_revisions", "num_corrections", "sequence_beam_width"):
-        planning.add_argument(f"--{name}", type=int)
-    tokens = parser.add_argument_group("masked diffusion", "[MASK] in a prompt is a blank; an empty prompt is free.")
-    for name, kind in {"top_p": float, "max_new_tokens": int, "stride": int}.items():
-        tokens.add_argument(f"--{name}", type=kind)
+    sampling = parser.add_argument_group("sampling", SAMPLING_HELP)
+    add_flags(sampling, [VDLMGenerationConfig, SSMMDLMGenerationConfig], ("render", "output_trace", "return_trace"))
     return parser
 
 
@@ -70,7 +66,7 @@ def _generated_rows(
     """A row for each sample. The first chunk of prompts is also written to the page `trace`."""
     is_planner = isinstance(model, VDLMForLatentDiffusion)
     config = model.generation_config.overridden(**settings)
-    size = BATCHES_PER_UPDATE * config.batch_size
+    size = PLANNER_CHUNK if is_planner else SSM_BATCHES_PER_CHUNK * config.batch_size
     chunks = [prompts[start : start + size] for start in range(0, len(prompts), size)]
     # An over-long prompt is found now, not after hours of output.
     for chunk in chunks:

@@ -12,7 +12,8 @@ from safetensors import SafetensorError, safe_open
 from ..models.encoder.openai_api import openai_embeddings
 from ..models.hardware import available_device, default_device
 from ..models.loading import load_model, renderer_of
-from ..models.vec2text.generation import PRECISIONS
+from ..models.vec2text.generation import InversionConfig
+from .flags import add_flags
 
 
 def main(argv: list[str]) -> None:
@@ -22,18 +23,16 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--tensor", default=None, help="which tensor of a .safetensors file that has several")
     parser.add_argument("--json", action="store_true", default=False, help="print JSON Lines with cosines and traces")
     parser.add_argument("--openai", action="store_true", default=False, help="let a model call its OpenAI embedder")
+    parser.add_argument("--revision", default=None, help="a branch, tag or commit on the Hub")
     parser.add_argument("--device", default=str(default_device()))
     search = parser.add_argument_group("search", "Each defaults to the model's saved setting.")
-    for option in ("num_steps", "sequence_beam_width", "batch_size"):
-        search.add_argument(f"--{option}", type=int)
-    search.add_argument("--precision", choices=PRECISIONS)
-    search.add_argument("--check_scale", action=argparse.BooleanOptionalAction)
+    add_flags(search, [InversionConfig], ("output_trace",))
     settings = vars(parser.parse_args(argv))
     own = ("model", "embeddings", "tensor", "json", "openai", "device")
     name, path, tensor, as_json, may_call_api, device = map(settings.pop, own)
 
     embeddings = _read_embeddings(path, tensor)
-    renderer = _load_renderer(name).to(available_device(device))
+    renderer = _load_renderer(name, settings.pop("revision")).to(available_device(device))
     if api := renderer.encoder.config.api:
         if not may_call_api:
             raise ValueError(f"{name} must send its hypotheses to OpenAI's {api}. Allow that with --openai.")
@@ -61,10 +60,10 @@ def _read_embeddings(path: Path, tensor: str | None) -> Any:
     raise ValueError(f"Choose one of the tensors in {path} with --tensor: {', '.join(names)}.")
 
 
-def _load_renderer(name: str) -> Any:
+def _load_renderer(name: str, revision: str | None) -> Any:
     remedy = "Give a model that has one, or turn a vec2text pair into one with `vdlm convert`."
     try:
-        model = load_model(name)
+        model = load_model(name, revision)
     except (OSError, ValueError) as error:
         raise ValueError(f"Cannot read a renderer from {name}: {error}. {remedy}") from error
     if renderer := renderer_of(model):

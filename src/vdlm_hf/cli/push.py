@@ -14,7 +14,7 @@ def main(argv: list[str]) -> None:
     )
     parser.add_argument("folder", help="a saved model or adapter")
     parser.add_argument("repo_id", help="NAME or OWNER/NAME; created if need be")
-    parser.add_argument("--private", action="store_const", const=True, help="make a new repository private")
+    parser.add_argument("--private", action="store_const", const=True, help="make it private; refuse a public one")
     parser.add_argument("--revision", help="the branch; created if need be")
     parser.add_argument("--commit_message")
     parser.add_argument("--create_pr", action="store_true", help="open a pull request instead of committing")

@@ -17,7 +17,7 @@ SAMPLES_SHOWN = 3
 class PushOptions:
     push_to_hub: bool = option(False, "Upload the finished model.")
     hub_model_id: str | None = option(None, "Its repository. Default: the folder's name.")
-    hub_private_repo: bool | None = option(None, "Make a new repository private.")
+    hub_private_repo: bool | None = option(None, "Make a new repository private, and refuse a public one.")
 
 
 def main(argv: list[str]) -> None:

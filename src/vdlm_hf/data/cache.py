@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from accelerate import PartialState
@@ -19,6 +20,27 @@ from ..writing import write_atomically
 # A shard is the unit of finished work: an interruption loses at most one.
 SHARD_TOKENS = 1 << 16
 Ids = Sequence[Sequence[int]]
+
+
+class Shard(NamedTuple):
+    """A file with `lengths` vectors for the texts at `indices`."""
+
+    path: Path
+    indices: list[int]
+    lengths: list[int]
+    width: int
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.lengths) * self.width * self.dtype.itemsize
+
+    def is_whole(self) -> bool:
+        return self.path.is_file() and self.path.stat().st_size == self.nbytes
+
+    def mapped(self) -> torch.Tensor:
+        size = sum(self.lengths) * self.width
+        return torch.from_file(str(self.path), size=size, dtype=self.dtype).view(-1, self.width)
 
 
 class CachedRows:
@@ -86,54 +108,42 @@ class EncodingCache:
     def spans(self, spans: Sequence[str]) -> CachedRows:
         """One fp32 embedding for each span, from before the projection."""
         ids, width = self.encoder.span_ids(spans), self.encoder.config.embedding_size
-        return self._rows("spans", ids, [1] * len(ids), width, torch.float32, self.encoder.pooled)
+        shards = self._shards("spans", ids, [1] * len(ids), width, torch.float32)
+        return self._rows("spans", ids, shards, self.encoder.pooled)
 
     def prompts(self, ids: Ids) -> CachedRows | None:
         """bf16 token states for each prompt. `None` if they exceed the budget, or would nearly fill the disk."""
         lengths = [sum(map(len, self.encoder.windows.windows(row))) for row in ids]
-        width = self.encoder.config.token_size
-        # Shards that are there count as room, so that a resumed run decides as its first part did.
-        room = shutil.disk_usage(self.folder).free + sum(path.stat().st_size for path in self.folder.glob("*.bin"))
-        if 2 * width * sum(lengths) > min(self.max_prompt_bytes, room / 2):
+        shards = self._shards("prompts", ids, lengths, self.encoder.config.token_size, torch.bfloat16)
+        # Its own finished shards count as room, so that a resumed run decides as its first part did.
+        room = shutil.disk_usage(self.folder).free + sum(shard.nbytes for shard in shards if shard.is_whole())
+        if sum(shard.nbytes for shard in shards) > min(self.max_prompt_bytes, room / 2):
             return None
-        return self._rows(
-            "prompts", ids, lengths, width, torch.bfloat16, lambda rows: torch.cat(self.encoder.token_states(rows))
-        )
+        return self._rows("prompts", ids, shards, lambda rows: torch.cat(self.encoder.token_states(rows)))
 
-    def _rows(
-        self,
-        kind: str,
-        ids: Ids,
-        lengths: list[int],
-        width: int,
-        dtype: torch.dtype,
-        encode: Callable[[Ids], torch.Tensor],
-    ) -> CachedRows:
+    def _shards(self, kind: str, ids: Ids, lengths: list[int], width: int, dtype: torch.dtype) -> list[Shard]:
         shards = []
         for indices in batches_by_length([len(row) + 2 for row in ids], SHARD_TOKENS):
             key = hashlib.sha256(str([self.encoder.config.window, *(ids[i] for i in indices)]).encode()).hexdigest()
-            shards.append((self.folder / f"{kind}-{key[:32]}.bin", indices, width * sum(lengths[i] for i in indices)))
+            path = self.folder / f"{kind}-{key[:32]}.bin"
+            shards.append(Shard(path, indices, [lengths[i] for i in indices], width, dtype))
+        return shards
 
-        def is_whole(path: Path, size: int) -> bool:
-            return path.is_file() and path.stat().st_size == size * dtype.itemsize
-
+    def _rows(self, kind: str, ids: Ids, shards: list[Shard], encode: Callable[[Ids], torch.Tensor]) -> CachedRows:
         device = torch.device(self.encoder.backbone_device or self.encoder.device)
         # Each process starts with its own share, then waits at the locks of the others' shares.
         state = PartialState() if PartialState._shared_state else None
         own = shards[state.process_index :: state.num_processes] if state else []
-        missing = {path: (indices, size) for path, indices, size in own + shards if not is_whole(path, size)}
-        for path, (indices, size) in tqdm(
-            missing.items(), f"Encoding {kind}", disable=not (self.progress and missing)
-        ):
-            with FileLock(path.with_suffix(".lock")):
-                if not is_whole(path, size):
+        missing = {shard.path: shard for shard in own + shards if not shard.is_whole()}
+        for shard in tqdm(missing.values(), f"Encoding {kind}", disable=not (self.progress and missing)):
+            with FileLock(shard.path.with_suffix(".lock")):
+                if not shard.is_whole():
                     with torch.autocast(device.type, torch.bfloat16, enabled=self.bf16):
-                        shard = encode([ids[i] for i in indices]).to("cpu", dtype)
-                    write_atomically(path, shard.contiguous().view(torch.uint8).numpy().data)
+                        values = encode([ids[i] for i in shard.indices]).to("cpu", shard.dtype)
+                    write_atomically(shard.path, values.contiguous().view(torch.uint8).numpy().data)
         rows = CachedRows(len(ids))
-        for path, indices, size in shards:
-            shard = torch.from_file(str(path), size=size, dtype=dtype).view(-1, width)
-            rows.add(shard, indices, [lengths[i] for i in indices])
+        for shard in shards:
+            rows.add(shard.mapped(), shard.indices, shard.lengths)
         return rows
 
 

@@ -65,8 +65,15 @@ def _text_files_of(folder: Path, split: str, config: str | None) -> list[Path]:
     """A split's files, if they are ours to parse: `datasets` would turn a cell such as 007 into a number."""
     if not folder.is_dir():
         return []
-    files = list(map(Path, (load_dataset_builder(str(folder), config).config.data_files or {}).get(split, ())))
-    return files if all(_suffix(file) in PARSERS for file in files) else []
+    settings = load_dataset_builder(str(folder), config).config
+    files = list(map(Path, (settings.data_files or {}).get(split, ())))
+    # A card may give options for parsing, and those are `datasets`' to follow.
+    has_options = any(getattr(settings, name, None) for name in ("field", "names", "column_names", "delimiter"))
+    if has_options or not all(_suffix(file) in PARSERS for file in files):
+        return []
+    if len({frozenset(next(_rows_of([file], set()), ())) for file in files} - {frozenset()}) > 1:
+        raise ValueError(f"The files in {folder} have different columns, so they are not one data set. Name one file.")
+    return files
 
 
 def _read_files(paths: list[Path], streaming: bool, text_columns: set[str]) -> Dataset | IterableDataset:

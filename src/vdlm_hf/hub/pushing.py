@@ -59,8 +59,8 @@ def push_folder(
             "Push from the directory that you trained in."
         )
     repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
-    if private and not api.model_info(repo_id).private:
-        raise ValueError(f"{repo_id} exists and is public. Make it private in its settings, or choose another name.")
+    if private:
+        require_private(api, repo_id)
     if revision not in (None, "main") and not create_pr and not str(revision).startswith("refs/"):
         api.create_branch(repo_id, branch=str(revision), exist_ok=True)
     remote = [file.rfilename for file in api.model_info(repo_id, revision=revision).siblings or ()]
@@ -86,6 +86,11 @@ def push_folder(
         revision=revision,
         create_pr=create_pr,
     )
+
+
+def require_private(api: HfApi, repo_id: str) -> None:
+    if not api.model_info(repo_id).private:
+        raise ValueError(f"{repo_id} exists and is public. Make it private in its settings, or choose another name.")
 
 
 def push_model(model: Any, repo_id: str, *, max_shard_size: int | str = "50GB", **options: Any) -> CommitInfo:

@@ -18,7 +18,7 @@ from transformers.utils import PushInProgress
 from ..writing import write_atomically
 from .cards import CARD_NAME, Run, render_card, save_card, with_metadata
 from .files import PUBLISHED, find_files
-from .pushing import push_folder
+from .pushing import push_folder, require_private
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +58,9 @@ class SharingTrainer(Trainer):
         if self.args.hub_strategy in ("checkpoint", "all_checkpoints"):
             raise ValueError("This hub_strategy would upload pickled optimiser states. Choose every_save or end.")
         super().init_hf_repo(*args, **kwargs)
+        # Now, and not once the training is done.
+        if self.args.hub_private_repo and self.is_world_process_zero():
+            require_private(HfApi(token=kwargs.get("token") or self.args.hub_token), self.hub_model_id)
 
     def create_model_card(
         self,

@@ -74,7 +74,7 @@ class WholeRun:
         return _select(rows, kept), _select(rows, held) if held else None
 
     def run(self) -> tuple[dict[str, Any], list[dict[str, str]]]:
-        """The metrics, and a prediction for every evaluation row."""
+        """The metrics, and a prediction for every evaluation row that has a score."""
         if results := self.folder.results():
             _say(f"{self.folder.path} already holds this run, finished.")
             return results
