@@ -23,6 +23,7 @@ FILES = {
     "excel.csv": "\ufeff" + CSV.replace("\n", "\r\n"),
     "blank.csv": "\n" + CSV.replace("007\n", "007\n\n,\n"),
     "semicolons.csv": 'Prompt;COMPLETION\nNone;007\nNA;3.50\n2020-01-02;"a, ""b""; é\nc"\n',
+    "spaced.csv": 'prompt, completion\nNone, 007\nNA, 3.50\n2020-01-02, "a, ""b""; é\nc"\n',
     "tabs.TSV": 'prompt\tcompletion\nNone\t007\nNA\t3.50\n2020-01-02\t"a, ""b""; é\nc"\n',
     "clean.jsonl": JSONL,
     "windows.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n\r\n"),

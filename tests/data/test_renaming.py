@@ -1,5 +1,7 @@
-from vdlm_hf.data.renaming import renamed
+import runpy
+from pathlib import Path
 
+renamed = runpy.run_path(str(Path(__file__).parents[2] / "utils" / "prepare_data.py"))["renamed"]
 ROWS = [
     {"prompt": "name[The Mill], eatType[pub], near[Avalon]", "completion": "Near avalon is the Mill, a pub."},
     {"prompt": "name[Zizzi], near[Ranch]", "completion": "Zizzi is by the river."},

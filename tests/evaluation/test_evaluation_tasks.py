@@ -11,6 +11,7 @@ from datasets import Dataset
 
 import vdlm_command
 from vdlm_hf.evaluation import harness
+from vdlm_hf.evaluation.problems import Problem, with_shots
 from vdlm_hf.evaluation.run import evaluate
 from vdlm_hf.evaluation.tasks import BENCHMARKS
 
@@ -116,6 +117,15 @@ def test_worked_examples_come_from_the_training_file_and_follow_the_seed(write):
     assert prompts("gsm8k", test, 1, fewshot_data=write("one.jsonl", SUMS[:1])) == [
         "Question: What is 0 + 1?\nAnswer: 0 + 1 = 1\nThe answer is 1.\n\nQuestion: Last?\nAnswer:"
     ]
+
+
+@pytest.mark.parametrize("in_order", [False, True])
+def test_a_problem_is_never_its_own_worked_example(in_order):
+    pool = [Problem(prompt, "!") for prompt in "aaabc"]
+    [shown] = with_shots(pool[:1], pool, 2, 0, in_order)
+    assert shown.prompt in ("b !\n\nc !\n\na", "c !\n\nb !\n\na")
+    with pytest.raises(ValueError, match="has 2"):
+        with_shots(pool[:1], pool, 3, 0, in_order)
 
 
 def test_mmlu_examples_share_the_subject(write):

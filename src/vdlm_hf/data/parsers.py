@@ -58,15 +58,15 @@ def _json(file: TextIO) -> Iterator[Row]:
 def _csv(file: TextIO) -> Iterator[Row]:
     # Prose is full of commas and semicolons, so only the header is evidence of the separator.
     try:
-        delimiter = csv.Sniffer().sniff(_first_line(file).strip("\n"), ",;\t|").delimiter
+        dialect = csv.Sniffer().sniff(_first_line(file).strip("\n"), ",;\t|")
     except csv.Error:
-        delimiter = ","
-    return _table(file, delimiter)
+        dialect = csv.excel
+    return _table(file, dialect.delimiter, dialect.skipinitialspace)
 
 
-def _table(file: TextIO, delimiter: str) -> Iterator[Row]:
+def _table(file: TextIO, delimiter: str, spaced: bool = False) -> Iterator[Row]:
     csv.field_size_limit(2**31 - 1)
-    reader = csv.reader(file, delimiter=delimiter, strict=True)
+    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     records = (cells for cells in reader if any(cell.strip() for cell in cells))
     try:
         header = [name.strip() for name in next(records, [])]

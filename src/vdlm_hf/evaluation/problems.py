@@ -1,7 +1,7 @@
 """One row of any task, and how worked examples are put before it."""
 
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -52,18 +52,21 @@ def with_shots(
     problems: Sequence[Problem], pool: Sequence[Problem], count: int, seed: int, in_order: bool
 ) -> list[Problem]:
     """Each problem with its whole prompt. Examples come from its group, if `pool` has groups, and are never itself."""
-    by_group = defaultdict(list)
+    by_group, copies = defaultdict(list), Counter((example.group, example.prompt) for example in pool)
     for example in pool:
         by_group[example.group].append(example)
     prompted = []
     for problem in problems:
-        others = [shot for shot in by_group.get(problem.group) or by_group[""] if shot.prompt != problem.prompt]
-        if len(others) < count:
+        group = problem.group if problem.group in by_group else ""
+        examples, own = by_group[group], copies[group, problem.prompt]
+        if (others := len(examples) - own) < count:
             raise ValueError(
-                f"{count} worked examples are needed, but {problem.group or 'the data'} has {len(others)}. "
+                f"{count} worked examples are needed, but {problem.group or 'the data'} has {others}. "
                 "Lower --num_fewshot, or name a file of examples with --fewshot_data."
             )
-        shots = others[:count] if in_order else random.Random(f"{seed} {problem.prompt}").sample(others, count)
+        rng = random.Random(f"{seed} {problem.prompt}")
+        drawn = examples[: count + own] if in_order else rng.sample(examples, count + own)
+        shots = [shot for shot in drawn if shot.prompt != problem.prompt][:count]
         worked = "".join(f"{shot.prompt}{continuation(shot.prompt, shot.reference)}\n\n" for shot in shots)
         prompted.append(replace(problem, prompt=problem.preamble + worked + problem.prompt, preamble=""))
     return prompted
