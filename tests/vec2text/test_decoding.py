@@ -44,7 +44,7 @@ def generated(t5, inputs, mask, **options):
     return [row[: row.index(END) + 1] if END in row else row for row in rows]
 
 
-@pytest.fixture(params=["plain", "packed"])
+@pytest.fixture(params=["plain", "packed", "read seldom"])
 def lean(request, monkeypatch):
     """Makes a `LeanT5` that splits even these inputs into several batches."""
     monkeypatch.setattr(packing, "MIN_PACKED_WEIGHTS", 1)
@@ -52,6 +52,7 @@ def lean(request, monkeypatch):
     def make(t5):
         lean = LeanT5(t5, MAX_TOKENS, torch.float32 if request.param == "packed" else None)
         lean.batch_tokens, lean.logit_rows = 40, 17
+        lean.tokens_per_read = 4 if request.param == "read seldom" else 1
         return lean
 
     return make
@@ -79,9 +80,11 @@ def test_a_right_draft_takes_one_pass_and_finished_rows_are_dropped():
     t5, (inputs, mask) = random_t5("t5-1.1"), random_inputs()
     expected, passes = generated(t5, inputs, mask), []
     t5.decoder.embed_tokens.register_forward_hook(lambda module, args, output: passes.append(len(output)))
-    greedy_decode(LeanT5(t5, MAX_TOKENS), inputs, mask, expected)
+    lean = LeanT5(t5, MAX_TOKENS)
+    lean.tokens_per_read = 1
+    greedy_decode(lean, inputs, mask, expected)
     assert passes == [len(inputs)]
-    greedy_decode(LeanT5(t5, MAX_TOKENS), inputs, mask)
+    greedy_decode(lean, inputs, mask)
     assert sum(passes[1:]) <= sum(map(len, expected)) / 0.75 < len(inputs) * MAX_TOKENS
 
 

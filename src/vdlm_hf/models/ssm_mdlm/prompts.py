@@ -1,6 +1,7 @@
 """Text in and out: the tokenizer's special tokens, prompts and decoded samples."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -56,8 +57,8 @@ def decode_outputs(
     """Each prompt's continuation up to its end-of-text token; the whole row for infilling and free samples."""
     end = boundary_ids(tokenizer)[1]
     rows = []
-    for row, is_real, is_infilled in zip(sequences.cpu(), real.cpu(), had_masks.tolist(), strict=True):
-        ids, prompt_length = row[is_real].tolist(), int(is_real[:prompt_width].sum())
+    for row, is_real, is_infilled in zip(sequences.tolist(), real.tolist(), had_masks.tolist(), strict=True):
+        ids, prompt_length = list(compress(row, is_real)), sum(is_real[:prompt_width])
         if not is_infilled and prompt_length > 1:
             ids = [*ids[prompt_length:], end]
             ids = ids[: ids.index(end)]

@@ -226,7 +226,8 @@ class VDLMGenerationMixin(SettingsGenerationMixin):
             if not settings.anchor:
                 render(plan.latents[plan.span_mask & revisable], plan.span_mask & revisable)
             texts |= {place: attempts[-1][0] for place, attempts in render.renderings.items()}
-            output.steps = [[texts[row, slot] for slot in range(n)] for row, n in enumerate(plan.span_mask.sum(1))]
+            lengths = plan.span_mask.sum(1).tolist()
+            output.steps = [[texts[row, slot] for slot in range(length)] for row, length in enumerate(lengths)]
             output.texts = joined(output.steps, plan, self.config.separators)
         if settings.output_trace:
             output.trace = _trace(passes, render.renderings if render else {})

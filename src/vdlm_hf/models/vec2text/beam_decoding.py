@@ -41,28 +41,38 @@ def _continuations(t5: LeanT5, hidden: torch.Tensor, scores: torch.Tensor) -> tu
     return best, places // totals.shape[2], torch.cat([top.indices for top in tops]).view(rows, -1).gather(1, places)
 
 
+def _rank(
+    rankings: list[Ranking], totals: torch.Tensor, ended: torch.Tensor, prefixes: torch.Tensor, end: int
+) -> None:
+    """Take in one step's best continuations: their [rows, width] scores, which of them end, and what they extend."""
+    places = ended.nonzero(as_tuple=True)
+    for row, total, prefix in zip(places[0].tolist(), totals[places].tolist(), prefixes[places].tolist(), strict=True):
+        rankings[row].offer(total, [*prefix, end])
+    for ranking, total in zip(rankings, totals[:, 0].tolist(), strict=True):
+        ranking.close_if_ahead_of(total / (prefixes.shape[2] + 1))
+
+
 def _search(t5: LeanT5, state: DecoderState, rankings: list[Ranking], width: int) -> None:
     device = state.memory_bias.device
     sequences = torch.full((len(rankings), width, 1), t5.start_id, device=device)
     scores = torch.full((len(rankings), width), UNBORN_SCORE, dtype=torch.float32, device=device)
     scores[:, 0] = 0
     distances, own_slots = sequences[..., :0], torch.full((width, width), HIDDEN, device=device).fill_diagonal_(0)
+    unread = []
     for length in range(1, t5.max_tokens + 1):
         distances = torch.cat([distances + 1, own_slots.expand(len(rankings), -1, -1)], 2)
         totals, beams, tokens = _continuations(t5, t5.decode(state, sequences[..., -1], distances), scores)
 
-        ended = tokens == t5.end_id
-        rows, ranks = ended[:, :width].nonzero().T
-        endings = (rows, totals[rows, ranks], sequences[rows, beams[rows, ranks], 1:])
-        for row, total, sequence in zip(*(part.tolist() for part in endings), strict=True):
-            rankings[row].offer(total, [*sequence, t5.end_id])
-        for ranking, total in zip(rankings, totals[:, 0].tolist(), strict=True):
-            ranking.close_if_ahead_of(total / length)
+        ended, rows = tokens == t5.end_id, torch.arange(len(rankings), device=device)[:, None]
+        unread.append((totals[:, :width], ended[:, :width], sequences[rows, beams[:, :width], 1:]))
+        if length % t5.tokens_per_read == 0 or length == t5.max_tokens:
+            while unread:
+                _rank(rankings, *unread.pop(0), t5.end_id)
         if not (running := [row for row, ranking in enumerate(rankings) if not ranking.closed]):
             return
 
         chosen = ended.byte().argsort(dim=1, stable=True)[:, :width]
-        parents = torch.arange(len(rankings), device=device)[:, None], beams.gather(1, chosen)
+        parents = rows, beams.gather(1, chosen)
         sequences = torch.cat([sequences[parents], tokens.gather(1, chosen)[..., None]], 2)
         scores, distances = totals.gather(1, chosen), distances[parents]
         if len(running) <= DROP_AT_SHARE * len(rankings):

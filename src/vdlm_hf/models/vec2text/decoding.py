@@ -47,13 +47,15 @@ def _finish(t5: LeanT5, state: DecoderState, rows: list[list[int]]) -> None:
             state.keep(kept)
             rows, ids, distances = [rows[i] for i in running], ids[kept], distances[kept]
             running = list(range(len(rows)))
-        distances = torch.nn.functional.pad(distances, (0, 1))
-        ids = _likeliest(t5, t5.decode(state, ids, distances[:, None]))
-        distances += 1
-        tokens = ids.tolist()
-        for i in running:
-            rows[i] += tokens[i]
-        running = [i for i in running if _is_running(t5, rows[i])]
+        unread = []
+        for _ in range(t5.tokens_per_read):
+            distances = torch.nn.functional.pad(distances, (0, 1))
+            unread.append(ids := _likeliest(t5, t5.decode(state, ids, distances[:, None])))
+            distances += 1
+        for tokens in torch.cat(unread, 1).T.tolist():
+            for i in running:
+                rows[i].append(tokens[i])
+            running = [i for i in running if _is_running(t5, rows[i])]
 
 
 @torch.no_grad()

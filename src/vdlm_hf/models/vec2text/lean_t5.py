@@ -19,6 +19,8 @@ CACHE_BLOCK = 8
 # Values in one hidden state. A CPU is fastest while they stay in its cache; an accelerator needs more to be busy.
 CPU_BATCH_VALUES, ACCELERATOR_BATCH_VALUES = 1 << 19, 1 << 25
 LOGITS_PER_BATCH_VALUE = 16
+# Reading tokens makes the host wait for an accelerator, but each unread token may be a step that no row needs.
+CPU_TOKENS_PER_READ, ACCELERATOR_TOKENS_PER_READ = 1, 4
 
 
 def _product(dtype: torch.dtype | None, *layers: Any) -> Function:
@@ -130,6 +132,7 @@ class LeanT5:
             for block in self.decoder
         ]
         values = CPU_BATCH_VALUES if t5.shared.weight.is_cpu else ACCELERATOR_BATCH_VALUES
+        self.tokens_per_read = CPU_TOKENS_PER_READ if t5.shared.weight.is_cpu else ACCELERATOR_TOKENS_PER_READ
         self.batch_tokens = values // config.d_model
         self.logit_rows = max(1, LOGITS_PER_BATCH_VALUE * values // config.vocab_size)
 

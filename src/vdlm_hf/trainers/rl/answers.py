@@ -96,5 +96,6 @@ def _closest(units: torch.Tensor, count: int) -> list[list[int]]:
     for chunk in units[:count].split(1024):
         cosines = chunk @ units.T
         best = cosines.masked_fill(cosines > SAME_COSINE, -torch.inf).topk(min(MOST_RIVALS, len(units)))
-        closest += [row[:kept] for row, kept in zip(best.indices.tolist(), best.values.isfinite().sum(1), strict=True)]
+        counts = best.values.isfinite().sum(1).tolist()
+        closest += [row[:count] for row, count in zip(best.indices.tolist(), counts, strict=True)]
     return closest

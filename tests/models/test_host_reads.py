@@ -1,0 +1,36 @@
+"""On a GPU each read of a tensor makes the host wait, so their number must not grow with a batch's rows."""
+
+import pytest
+import tiny
+import tiny_diffusion
+from torch.overrides import TorchFunctionMode
+
+READS = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
+
+
+class ReadCounter(TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.count += function.__name__ in READS
+        return function(*args, **kwargs or {})
+
+
+def reads(call, inputs):
+    with ReadCounter() as counter:
+        call(inputs)
+    return counter.count
+
+
+@pytest.mark.parametrize("settings", [{}, {"anchor": False, "output_trace": True}, {"sequence_beam_width": 2}])
+def test_planning_and_rendering(model, settings):
+    prompts = list(dict.fromkeys(row["prompt"] for row in tiny.colour_rows()))[:4]
+    few, many = (reads(lambda rows: model.generate(rows, **settings), prompts * copies) for copies in (1, 16))
+    assert 0 < many == few
+
+
+@pytest.mark.parametrize("order", ["ancestral", "confidence"])
+def test_unmasking_reads_no_more_for_more_rows_or_steps(order):
+    model, settings = tiny_diffusion.masked_model(), {"order": order, "max_new_tokens": 16}
+    few = reads(lambda rows: model.generate(rows, num_steps=2, **settings), [tiny_diffusion.PROMPT] * 2)
+    assert 0 < reads(lambda rows: model.generate(rows, num_steps=16, **settings), [tiny_diffusion.PROMPT] * 32) == few
