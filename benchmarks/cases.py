@@ -20,10 +20,14 @@ TOKEN_MODEL = {"hidden_size": 192, "num_hidden_layers": 2, "num_attention_heads"
 
 
 class Case(NamedTuple):
-    """`yardsticks` names, for each of our sides, the side that it is compared with."""
+    """`yardsticks` names, for each of our sides, the side that it is compared with.
+
+    `core` is the model and the name of its method that the other interfaces call.
+    """
 
     sides: dict[str, Callable]
     yardsticks: dict[str, str]
+    core: tuple[object, str] | None = None
 
 
 class Feature(NamedTuple):

@@ -39,9 +39,10 @@ def rows_file(workload, rows):
     return path
 
 
-def three_interfaces(python, piped, commanded):
-    sides = {PYTHON: python, PIPELINE: piped, COMMAND: commanded, PRODUCTS: products_of(python)}
-    return Case(sides, {PYTHON: PRODUCTS, PIPELINE: PYTHON, COMMAND: PYTHON})
+def three_interfaces(core, inputs, piped, commanded):
+    python = partial(getattr(*core), inputs)
+    sides = {PYTHON: python, PIPELINE: partial(piped, inputs), COMMAND: commanded, PRODUCTS: products_of(python)}
+    return Case(sides, {PYTHON: PRODUCTS, PIPELINE: PYTHON, COMMAND: PYTHON}, core)
 
 
 @contextmanager
@@ -79,7 +80,7 @@ def prompted(model, workload, count, batch, settings):
     model.generation_config = model.generation_config.overridden(batch_size=batch, **settings)
     source = ["--input", rows_file(workload, workload.rows[:count])] if count > 1 else ["--prompt", *prompts]
     commanded = command("cli.generate", model, "generate", "model", *source)
-    return three_interfaces(partial(model.generate, prompts), partial(generate, prompts), commanded)
+    return three_interfaces((model, "generate"), prompts, generate, commanded)
 
 
 @contextmanager
@@ -98,8 +99,9 @@ def inversion(workload, count, batch):
     renderer.generation_config.batch_size = batch
     np.save(path, embeddings := renderer.embed(workload.spans[:count]).cpu().numpy())
     yield three_interfaces(
-        partial(renderer.invert, embeddings),
-        partial(pipeline("embedding-inversion", model=renderer), embeddings),
+        (renderer, "invert"),
+        embeddings,
+        pipeline("embedding-inversion", model=renderer),
         command("cli.invert", renderer, "invert", "model", "--embeddings", path),
     )
 
@@ -113,7 +115,7 @@ def evaluation(workload, count, batch):
         COMMAND: command("evaluation.run", model, "evaluate", "model", "--data", path),
         "generate": partial(model.generate, workload.prompts[:count]),
     }
-    yield Case(sides, {PYTHON: "generate", COMMAND: PYTHON})
+    yield Case(sides, {PYTHON: "generate", COMMAND: PYTHON}, (model, "generate"))
 
 
 @contextmanager

@@ -4,6 +4,7 @@ python benchmarks/interfaces.py --short runs/arc arc.jsonl --long runs/gsm8k gsm
 
 Each pair is a model from `vdlm train`, and rows with `prompt` and `completion`. Inputs are one row, a feature's
 default batch, and ten times that. Long rows get an eighth of that batch. The sides take turns, and medians count.
+The last column compares an interface with the model's calls inside it, so a machine's drift cannot move it.
 On a GPU, a product's time includes its launch.
 """
 
@@ -13,6 +14,7 @@ import gc
 import os
 import statistics
 import tempfile
+from collections import defaultdict
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
@@ -22,16 +24,15 @@ import torch
 import training_cases
 import transformers
 from cases import Workload
-from meter import Meter, now
+from meter import Meter, call_times, now
 
 FEATURES = inference_cases.FEATURES | training_cases.FEATURES
 LONG_BATCH_DIVISOR = 8
 # A case gets further rounds until it has had this many, or has taken this long.
 MOST_ROUNDS, ENOUGH_SECONDS = 9, 6
 HEADER = (
-    "| Feature | Interface | Rows | ms for a batch | Time at ten times | Added MiB | Yardstick | Time over its |\n"
-    + "|---" * 8
-    + "|"
+    "| Feature | Interface | Rows | ms for a batch | Time at ten times | Added MiB | Yardstick | Time over its "
+    "| Over its model calls |\n" + "|---" * 9 + "|"
 )
 
 
@@ -45,18 +46,25 @@ def held_mib(device):
 
 
 def measure(case, device):
-    """By side: the median seconds, and the most memory that it added."""
-    meter, added, spent = Meter(device), {}, 0.0
+    """By side: the median seconds, the most memory that it added, and its time over that of its calls of `core`."""
+    meter, added, over_core, spent = Meter(device), {}, defaultdict(list), 0.0
     for _ in range(MOST_ROUNDS):
         for name, side in case.sides.items():
             held = None if name in added else held_mib(device)
             start = now()
-            meter.measure(name, side)
+            with call_times(case.core) as core_seconds:
+                meter.measure(name, side)
             spent += now() - start
+            if core_seconds:
+                over_core[name].append(meter.seconds[name][-1] / sum(core_seconds))
             added.setdefault(name, max(0, meter.peak_mib[name] - (held or 0)))
         if spent > ENOUGH_SECONDS:
             break
-    return {name: statistics.median(seconds) for name, seconds in meter.seconds.items()}, added
+    return medians(meter.seconds), added, medians(over_core)
+
+
+def medians(figures):
+    return {name: statistics.median(values) for name, values in figures.items()}
 
 
 def lines(title, feature, workload):
@@ -68,7 +76,7 @@ def lines(title, feature, workload):
             for side in list(case.sides.values())[: {batch: 1, 1: None}.get(count, 0)]:
                 side()
             results.append(measure(case, workload.device))
-    seconds, added = zip(*results, strict=True)
+    seconds, added, over_core = zip(*results, strict=True)
     for name, yardstick in case.yardsticks.items():
         usual = seconds[len(seconds) // 2][name]
         cells = [
@@ -80,6 +88,7 @@ def lines(title, feature, workload):
             ", ".join(f"{mib[name]:.0f}" for mib in added),
             yardstick,
             ", ".join(f"{taken[name] / taken[yardstick]:.2f}" for taken in seconds),
+            ", ".join(f"{ratios[name]:.2f}" for ratios in over_core if name in ratios),
         ]
         yield f"| {' | '.join(cells)} |"
 
@@ -95,6 +104,8 @@ def main():
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     datasets.disable_progress_bars()
+    # Every collection would walk the libraries' objects again.
+    gc.freeze()
     print(f"{torch.get_num_threads()} threads\n\n{HEADER}")
     with tempfile.TemporaryDirectory() as scratch, Path(os.devnull).open("w") as nowhere:
         workloads = [

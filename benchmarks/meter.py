@@ -3,10 +3,12 @@
 import re
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache, partial
 from pathlib import Path
 from statistics import mean
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -58,6 +60,20 @@ class Meter:
             "baseline_peak_mib": self.peak_mib[baseline],
             "memory_ratio": self.peak_mib[ours] / self.peak_mib[baseline],
         }
+
+
+@contextmanager
+def call_times(method: tuple[object, str] | None) -> Iterator[list[float]]:
+    """Gathers the seconds of each call of an object's method."""
+    times = []
+
+    def timed(call, *args, **kwargs):
+        start, result = now(), call(*args, **kwargs)
+        times.append(now() - start)
+        return result
+
+    with mock.patch.object(*method, partial(timed, getattr(*method))) if method else nullcontext():
+        yield times
 
 
 @cache

@@ -131,6 +131,11 @@ def test_adapters_count(lean):
     assert greedy_decode(lean(t5), inputs, mask) == generated(t5, inputs, mask) != before
 
 
+def test_a_packed_product_meets_few_shapes_and_pads_little():
+    padded = {count: count + -count % packing._row_step(count) for count in range(1, 2049)}
+    assert len(set(padded.values())) < 50 and all(rows <= 1.25 * count for count, rows in padded.items())
+
+
 def test_a_frozen_linear_layer_computes_what_a_plain_one_does():
     plain, inputs = torch.nn.Linear(256, 300), torch.randn(3, 5, 256)
     frozen = copy.deepcopy(plain)

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 # Below this many weights, calling oneDNN costs more than it saves.
 MIN_PACKED_WEIGHTS = 1 << 16
+MAX_ROW_STEP = 128
 CPU_CAN_PACK = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
@@ -26,9 +27,22 @@ class PackedProduct:
         self.weight = torch.ops.mkldnn._reorder_linear_weight(weight) if weight.is_cpu else weight
 
     def __call__(self, inputs: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        if inputs.is_cpu:
-            return torch.ops.mkldnn._linear_pointwise.default(inputs.to(self.dtype), self.weight, bias, "none", [], "")
-        return F.linear(inputs.to(self.dtype), self.weight, bias)
+        inputs = inputs.to(self.dtype)
+        if not inputs.is_cpu:
+            return F.linear(inputs, self.weight, bias)
+        count = inputs.numel() // inputs.shape[-1]
+        if not (missing := -count % _row_step(count)):
+            return self._multiply(inputs, bias)
+        padded = torch.cat([inputs.reshape(count, -1), inputs.new_zeros(missing, inputs.shape[-1])])
+        return self._multiply(padded, bias)[:count].view(*inputs.shape[:-1], -1)
+
+    def _multiply(self, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        return torch.ops.mkldnn._linear_pointwise.default(inputs, self.weight, bias, "none", [], "")
+
+
+def _row_step(count: int) -> int:
+    """oneDNN compiles and keeps about half a MiB of kernels for each number of rows, so few numbers are used."""
+    return min(MAX_ROW_STEP, 1 << max(0, count.bit_length() - 3))
 
 
 # Kept beside the modules and not in them, so that saving or copying a model never meets a packed tensor.
