@@ -85,7 +85,7 @@ def as_descriptions(problems: Sequence[Problem], texts: Sequence[str]) -> Grades
     stderr = standard_error([bleu(*zip(*rows, strict=True)) / 100 for rows in parts.values()])
     written = list(text_of.values())
     metrics = {
-        "bleu": min(bleu(prompts, references, texts), 100.0),
+        "bleu": bleu(prompts, references, texts),
         "slot_accuracy": slot_accuracy(list(text_of), written),
         "slot_accuracy_of_references": slot_accuracy(prompts, references),
         "distinct_1": distinct_share(written, 1),

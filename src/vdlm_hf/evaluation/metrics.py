@@ -24,4 +24,6 @@ def bleu(prompts: Sequence[str], references: Sequence[str], texts: Sequence[str]
     """Lower-cased corpus sacreBLEU from 0 to 100: one text for each distinct prompt, against all its references."""
     grouped, text_of = _by_prompt(prompts, references), dict(zip(prompts, texts, strict=True))
     streams = list(zip_longest(*grouped.values()))
-    return BLEU(lowercase=True, force=True).corpus_score([text_of[prompt] for prompt in grouped], streams).score
+    result = BLEU(lowercase=True, force=True).corpus_score([text_of[prompt] for prompt in grouped], streams)
+    # Rounding puts a perfect score just over 100.
+    return min(result.score, 100.0)
