@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ class Claim:
             stored, own = json.loads(self.record.read_bytes()), json.loads(json.dumps(self.identity))
             if differing := ", ".join(name for name in stored | own if stored.get(name) != own.get(name)):
                 raise ValueError(f"{folder} holds a different {self.kind}, which differs in {differing}. {remedy}")
-        elif any(path.is_file() for entry in folder.glob("[!.]*") for path in (entry, *entry.rglob("*"))):
+        elif any(path.is_file() for entry in folder.glob("[!.]*") for path in chain([entry], entry.rglob("*"))):
             raise ValueError(f"{folder} holds other files. {remedy}")
 
     @contextmanager

@@ -203,6 +203,26 @@ def test_a_folders_files_are_read_as_single_files_are(tmp_path, name, streaming)
         load_rows(tmp_path, streaming=streaming)
 
 
+def test_a_folders_rows_may_lack_an_optional_column(tmp_path):
+    write(tmp_path, "train-1.jsonl", '{"prompt": "a", "completion": "b", "answer": "b"}')
+    write(tmp_path, "train-2.jsonl", '{"prompt": "c", "completion": "d"}')
+    assert list(load_rows(tmp_path)["answer"]) == ["b", None]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "option", "expected"),
+    [
+        ("train.txt", "a\nb\n\nc", "sample_by: paragraph", ["a\nb", "c"]),
+        ("train.csv", "id;text\n1;007\n", 'delimiter: ";"', ["007"]),
+        ("train.tsv", "id\ttext\n1\t007\n", "default: true", ["007"]),
+    ],
+)
+def test_a_folders_card_is_followed(tmp_path, name, text, option, expected):
+    write(tmp_path, name, text)
+    write(tmp_path, "README.md", f"---\nconfigs:\n- config_name: default\n  data_files: {name}\n  {option}\n---\n")
+    assert list(load_rows(tmp_path)["text"]) == expected
+
+
 def test_one_saved_table_is_not_its_own_test_split(tmp_path):
     Dataset.from_list(ROWS).save_to_disk(tmp_path)
     with pytest.raises(ValueError, match="has no splits"):

@@ -4,6 +4,7 @@ import gzip
 import json
 import runpy
 import sys
+from itertools import permutations
 from pathlib import Path
 
 import pytest
@@ -121,11 +122,12 @@ def test_worked_examples_come_from_the_training_file_and_follow_the_seed(write):
 
 @pytest.mark.parametrize("in_order", [False, True])
 def test_a_problem_is_never_its_own_worked_example(in_order):
-    pool = [Problem(prompt, "!") for prompt in "aaabc"]
-    [shown] = with_shots(pool[:1], pool, 2, 0, in_order)
-    assert shown.prompt in ("b !\n\nc !\n\na", "c !\n\nb !\n\na")
-    with pytest.raises(ValueError, match="has 2"):
-        with_shots(pool[:1], pool, 3, 0, in_order)
+    pool = [Problem(prompt, "!") for prompt in "abcdaa"]
+    shown = {with_shots(pool[:1], pool, 2, seed, in_order)[0].prompt for seed in range(60)}
+    pairs = ["bc"] if in_order else permutations("bcd", 2)
+    assert shown == {f"{first} !\n\n{second} !\n\na" for first, second in pairs}
+    with pytest.raises(ValueError, match="has 3"):
+        with_shots(pool[:1], pool, 4, 0, in_order)
 
 
 def test_mmlu_examples_share_the_subject(write):

@@ -5,6 +5,8 @@ import tiny
 import tiny_diffusion
 from torch.overrides import TorchFunctionMode
 
+from vdlm_hf.models.vec2text import lean_t5
+
 READS = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__float__", "__index__"}
 
 
@@ -27,6 +29,16 @@ def test_planning_and_rendering(model, settings):
     prompts = list(dict.fromkeys(row["prompt"] for row in tiny.colour_rows()))[:4]
     few, many = (reads(lambda rows: model.generate(rows, **settings), prompts * copies) for copies in (1, 16))
     assert 0 < many == few
+
+
+def test_an_accelerators_setting_reads_tokens_less_often(model, monkeypatch):
+    embeddings = model.renderer.embed([row["completion"] for row in tiny.colour_rows()[:4]])
+    counts = []
+    for tokens in (1, 4):
+        for device in ("CPU", "ACCELERATOR"):
+            monkeypatch.setattr(lean_t5, f"{device}_TOKENS_PER_READ", tokens)
+        counts.append(reads(model.renderer.invert, embeddings))
+    assert counts[1] < counts[0]
 
 
 @pytest.mark.parametrize("order", ["ancestral", "confidence"])

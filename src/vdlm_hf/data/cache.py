@@ -116,8 +116,9 @@ class EncodingCache:
         lengths = [sum(map(len, self.encoder.windows.windows(row))) for row in ids]
         shards = self._shards("prompts", ids, lengths, self.encoder.config.token_size, torch.bfloat16)
         # Its own finished shards count as room, so that a resumed run decides as its first part did.
-        room = shutil.disk_usage(self.folder).free + sum(shard.nbytes for shard in shards if shard.is_whole())
-        if sum(shard.nbytes for shard in shards) > min(self.max_prompt_bytes, room / 2):
+        needed, written = sum(shard.nbytes for shard in shards), sum(s.nbytes for s in shards if s.is_whole())
+        room = max(written, (shutil.disk_usage(self.folder).free + written) / 2)
+        if needed > min(self.max_prompt_bytes, room):
             return None
         return self._rows("prompts", ids, shards, lambda rows: torch.cat(self.encoder.token_states(rows)))
 

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, TextIO
 
 Row = dict[str, Any]
+SEPARATORS = ",;\t|"
 
 
 class _Decimal(float):
@@ -58,7 +59,7 @@ def _json(file: TextIO) -> Iterator[Row]:
 def _csv(file: TextIO) -> Iterator[Row]:
     # Prose is full of commas and semicolons, so only the header is evidence of the separator.
     try:
-        dialect = csv.Sniffer().sniff(_first_line(file).strip("\n"), ",;\t|")
+        dialect = csv.Sniffer().sniff(_first_line(file).strip("\n"), SEPARATORS)
     except csv.Error:
         dialect = csv.excel
     return _table(file, dialect.delimiter, dialect.skipinitialspace)

@@ -4,14 +4,16 @@ import gzip
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TextIO
 
-from datasets import Dataset, IterableDataset, load_dataset, load_dataset_builder, load_from_disk
+from datasets import BuilderConfig, Dataset, IterableDataset, load_dataset, load_dataset_builder, load_from_disk
 from datasets.exceptions import DatasetGenerationError
 
-from .parsers import PARSERS, Row, spelt
+from .parsers import PARSERS, SEPARATORS, Row, spelt
 from .tables import ROLES, as_table
 
 
@@ -67,13 +69,20 @@ def _text_files_of(folder: Path, split: str, config: str | None) -> list[Path]:
         return []
     settings = load_dataset_builder(str(folder), config).config
     files = list(map(Path, (settings.data_files or {}).get(split, ())))
-    # A card may give options for parsing, and those are `datasets`' to follow.
-    has_options = any(getattr(settings, name, None) for name in ("field", "names", "column_names", "delimiter"))
-    if has_options or not all(_suffix(file) in PARSERS for file in files):
+    if not all(_suffix(file) in PARSERS for file in files) or _has_parsing_options(settings):
         return []
-    if len({frozenset(next(_rows_of([file], set()), ())) for file in files} - {frozenset()}) > 1:
+    # A row may leave out an optional column.
+    columns = sorted((set(next(_rows_of([file], set()), ())) for file in files), key=len)
+    if not all(fewer <= more for fewer, more in pairwise(columns)):
         raise ValueError(f"The files in {folder} have different columns, so they are not one data set. Name one file.")
     return files
+
+
+def _has_parsing_options(settings: BuilderConfig) -> bool:
+    """Whether a folder's card asks for a way of parsing that only `datasets` knows."""
+    followed = {field.name for field in fields(BuilderConfig)} | {"features"}
+    followed |= {name for name in ("sep", "delimiter") if getattr(settings, name, None) in tuple(SEPARATORS)}
+    return any(getattr(settings, f.name) != f.default for f in fields(settings) if f.name not in followed)
 
 
 def _read_files(paths: list[Path], streaming: bool, text_columns: set[str]) -> Dataset | IterableDataset:

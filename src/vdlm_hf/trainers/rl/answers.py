@@ -97,5 +97,5 @@ def _closest(units: torch.Tensor, count: int) -> list[list[int]]:
         cosines = chunk @ units.T
         best = cosines.masked_fill(cosines > SAME_COSINE, -torch.inf).topk(min(MOST_RIVALS, len(units)))
         counts = best.values.isfinite().sum(1).tolist()
-        closest += [row[:count] for row, count in zip(best.indices.tolist(), counts, strict=True)]
+        closest += [row[:kept] for row, kept in zip(best.indices.tolist(), counts, strict=True)]
     return closest
