@@ -54,3 +54,6 @@ def train_and_save(trainer: Any, script: ScriptOptions) -> None:
         trainer.log_metrics("eval", metrics)
         trainer.save_metrics("eval", metrics)
     trainer.save_model()
+    # A rank that exits with its group's threads still running can abort, and the launcher then kills the one saving.
+    trainer.accelerator.wait_for_everyone()
+    trainer.accelerator.end_training()
