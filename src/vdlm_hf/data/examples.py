@@ -8,6 +8,7 @@ from typing import Any
 
 from datasets import Dataset
 
+from ..models.conversations import conversation_text, is_conversation
 from .columns import ColumnNames, describe_columns
 from .splitting import SplitText, locate_steps, merge_to_fit, split_text
 from .tables import as_table
@@ -33,12 +34,12 @@ def as_dataset(rows: Dataset | Sequence[dict[str, Any]] | None) -> Dataset:
 
 
 def as_text(value: Any, role: str, number: int) -> str:
-    """A cell as text. A conversation of several turns becomes one "role: content" line a turn."""
+    """A cell, which may hold a conversation, as text."""
     value = None if isinstance(value, float) and math.isnan(value) else value
     if isinstance(value, str | int | float):
         return str(value)
-    if isinstance(value, list) and all(isinstance(t, dict) and isinstance(t.get("content"), str) for t in value):
-        return value[0]["content"] if len(value) == 1 else "\n".join(f"{t.get('role')}: {t['content']}" for t in value)
+    if is_conversation(value):
+        return conversation_text(value)
     problem = "is missing" if value is None else f"is a {type(value).__name__}"
     raise ValueError(f"Row {number}: `{role}` {problem}, but must be text. Repair or remove that row.")
 

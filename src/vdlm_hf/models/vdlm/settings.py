@@ -1,23 +1,29 @@
 """How a planner generates."""
 
-import math
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from ..generation import GenerationSettings
+from ..generation import SamplingSettings
 from .sampling import ORDERS
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class VDLMGenerationConfig(GenerationSettings):
+class VDLMGenerationConfig(SamplingSettings):
     """
     Args:
         num_steps: The most denoising steps in a pass. `None` fills one slot a step.
         order: Which slots come first: "confidence", "left_to_right" or "random".
+        threshold: In confidence order, a step commits every span whose probability under the renderer reaches this,
+            and at least one.
         num_revisions: Further passes, each of which masks the least certain spans and fills them again.
         revision_fraction: The share of spans that such a pass masks.
-        temperature: 0 commits each slot's mean. Above 0, the flow head samples it from noise of this scale.
+        do_sample: True samples, at `temperature` or at 1 if that is 0. False never samples. `None` leaves it to
+            `temperature`.
+        temperature: 0 gives the likeliest text. Above 0, a renderer that reads its context samples its tokens, and a
+            flow head samples each latent from noise of this scale.
+        top_p, top_k: Sample only among the renderer's likeliest tokens: this share of the probability, or this many.
+        max_new_tokens: The most renderer tokens in a whole text.
         num_return_sequences: Samples for each prompt. They are consecutive in the output.
         anchor: Render each span as it is committed, and show the planner that text's latent.
         render: If false, the renderer is never called and only latents come back.
@@ -30,9 +36,10 @@ class VDLMGenerationConfig(GenerationSettings):
 
     num_steps: int | None = None
     order: str = "confidence"
+    threshold: float = 0.9
     num_revisions: int = 0
     revision_fraction: float = 0.25
-    temperature: float = 0.0
+    max_new_tokens: int | None = None
     num_return_sequences: int = 1
     anchor: bool = True
     render: bool = True
@@ -44,7 +51,7 @@ class VDLMGenerationConfig(GenerationSettings):
 
     @property
     def is_random(self) -> bool:
-        return self.temperature > 0 or self.order == "random"
+        return self.sampling_temperature > 0 or self.order == "random"
 
     @property
     def rendering(self) -> dict[str, Any]:
@@ -56,15 +63,18 @@ class VDLMGenerationConfig(GenerationSettings):
         }
 
     def validate(self, *args: Any, **kwargs: Any) -> None:
-        if self.num_steps is not None:
-            self.require_integer("num_steps", minimum=1)
+        super().validate()
+        self.require_sampling_for_filters()
+        for name in ("num_steps", "max_new_tokens"):
+            if getattr(self, name) is not None:
+                self.require_integer(name, minimum=1)
         self.require_integer("num_revisions", minimum=0)
         self.require_integer("num_corrections", minimum=0)
         self.require_integer("sequence_beam_width", minimum=0)
         self.require_integer("batch_size", minimum=1)
         self.require_integer("num_return_sequences", minimum=1)
-        if not isinstance(self.temperature, Real) or not 0 <= self.temperature < math.inf:
-            raise ValueError(f"`temperature` must be a finite number of at least 0, but is {self.temperature!r}.")
+        if not isinstance(self.threshold, Real) or not 0 <= self.threshold <= 1:
+            raise ValueError(f"`threshold` is a probability, so it must be in 0..1, but is {self.threshold!r}.")
         if self.order not in ORDERS:
             raise ValueError(f"Unknown order {self.order!r}. Choose from: {', '.join(ORDERS)}.")
         if not 0 < self.revision_fraction <= 1:
