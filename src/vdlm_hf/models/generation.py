@@ -49,6 +49,8 @@ FOREIGN_OPTIONS: dict[tuple[str, ...], tuple[str | None, str]] = {
     ),
     ("use_cache", "cache_implementation", "past_key_values"): (None, "The model manages its caches, so leave it out."),
     ("assistant_model", "prompt_lookup_num_tokens"): (None, "There is no assisted decoding. Lower `num_steps`."),
+    ("truncation", "handle_long_generation"): (None, "A prompt is never cut. Shorten one that is over the limit."),
+    ("return_tensors", "return_text", "return_type"): (None, "A pipeline gives text; `generate` also gives tensors."),
 }
 
 

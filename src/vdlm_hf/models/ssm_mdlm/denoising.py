@@ -8,7 +8,7 @@ from torch import Tensor
 from .feedback import Prediction
 from .sampling import draw_reveal_steps, draw_tokens, even_quotas, most_confident, step_times
 from .settings import SSMMDLMGenerationConfig
-from .vocabulary import rows_per_chunk
+from .vocabulary import rows_per_chunk, token_log_probs
 
 if TYPE_CHECKING:
     from .modeling import SSMMDLM
@@ -22,6 +22,7 @@ class Denoiser:
     Attributes:
         input_ids: The batch so far.
         reveal_steps: The step at which each position was revealed, or `KNOWN`.
+        log_probs: The model's log-probability of each token when it was revealed, or 0 for a known one.
         pending: The masked positions of the flattened batch, the next to be revealed first.
     """
 
@@ -36,6 +37,7 @@ class Denoiser:
         self.model, self.settings, self.generator = model, settings, generator
         self.input_ids = input_ids.clone(memory_format=torch.contiguous_format)
         self.reveal_steps = torch.full_like(self.input_ids, KNOWN)
+        self.log_probs = torch.zeros_like(self.input_ids, dtype=torch.float32)
         self.layout = model.layout(input_ids, attention_mask)
         self.prediction: Prediction | None = None
 
@@ -86,10 +88,14 @@ class Denoiser:
 
     def _reveal(self, hidden: Tensor, positions: Tensor, step: int) -> None:
         config, settings = self.model.config, self.settings
-        temperature = settings.temperature if step < settings.num_steps else 0
+        temperature = settings.sampling_temperature if step < settings.num_steps else 0
         # Drawing holds several fp64 copies of its logits.
         for chunk in positions.split(rows_per_chunk(2 * config.vocab_size, hidden.device)):
             logits = self.model.lm_head(hidden[chunk])
-            tokens = draw_tokens(logits, config.mask_token_id, temperature, settings.top_p, self.generator)
+            tokens = draw_tokens(
+                logits, config.mask_token_id, temperature, settings.top_p, self.generator, settings.top_k
+            )
             self.input_ids.view(-1).index_copy_(0, chunk, tokens)
+            drawn = token_log_probs(logits, config.mask_token_id).gather(1, tokens[:, None])
+            self.log_probs.view(-1).index_copy_(0, chunk, drawn[:, 0])
         self.reveal_steps.view(-1).index_fill_(0, positions, step)

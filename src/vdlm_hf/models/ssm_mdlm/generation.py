@@ -1,17 +1,19 @@
 """`generate`: free samples, continuations and infilling, in windows when the output outgrows the context."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
+from transformers.generation import BaseStreamer
 from transformers.utils import ModelOutput
 
 from ..batching import CPU_BATCH_TOKENS, batches_by_length, length_mask
+from ..conversations import Prompts, as_prompts
 from ..generation import SettingsGenerationMixin, evaluation_mode
+from ..vdlm.streaming import SpanStream
 from .denoising import KNOWN, Denoiser
-from .prompts import decode_outputs, encode_prompts
+from .prompts import boundary_ids, decode_outputs, encode_prompts
 from .settings import SSMMDLMGenerationConfig
 
 if TYPE_CHECKING:
@@ -26,12 +28,15 @@ class SSMMDLMGenerateOutput(ModelOutput):
         attention_mask: 0 at the padding in `sequences`.
         texts: With a tokenizer: a prompt's continuation up to its end-of-text token, or else the whole row.
         trace: With `return_trace`: the batch at the start and after each step that revealed something.
+        scores: For each row, the product of the probabilities that its text's tokens had when they were revealed, the
+            end of the text included, before `temperature` and the filters. In fp64, since a long product is tiny.
     """
 
     sequences: Tensor
     attention_mask: Tensor | None = None
     texts: list[str] | None = None
     trace: Tensor | None = None
+    scores: Tensor | None = None
 
 
 class SSMMDLMGenerationMixin(SettingsGenerationMixin):
@@ -40,25 +45,29 @@ class SSMMDLMGenerationMixin(SettingsGenerationMixin):
     @torch.no_grad()
     def generate(
         self,
-        inputs: str | Sequence[str] | Tensor | None = None,
+        inputs: Prompts | Tensor | None = None,
         *,
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         generation_config: SSMMDLMGenerationConfig | None = None,
+        streamer: BaseStreamer | None = None,
         **options: Any,
     ) -> SSMMDLMGenerateOutput:
-        """Fill the masks in texts or ids, continue them, or with no input sample freely.
+        """Fill the masks in texts or ids, continue them, answer conversations, or with no input sample freely.
 
         Input with masks is only filled, unless the call gives `max_new_tokens`. `options` are the fields of
-        `SSMMDLMGenerationConfig`; they override `generation_config`, which replaces the model's own.
+        `SSMMDLMGenerationConfig`; they override `generation_config`, which replaces the model's own. Tokens are
+        revealed in no fixed order, so a `streamer` gets the text in one piece.
         """
         model = cast("SSMMDLM", self)
         settings = (generation_config or self.generation_config).overridden(**options)
         if inputs is not None and input_ids is not None:
             raise ValueError("Pass either inputs or input_ids, not both.")
-        prompts = input_ids if inputs is None else inputs
+        given = input_ids if inputs is None else inputs
+        prompts = given if given is None or isinstance(given, Tensor) else as_prompts(given)[0]
         ids, real = _as_batch(model, prompts, attention_mask)
         ids, real = (tensor.repeat_interleave(settings.num_return_sequences, 0) for tensor in (ids, real))
+        stream = None if streamer is None else _open_stream(model, streamer, prompts, ids, real)
 
         has_masks = model.masked_positions(ids, real).any(-1)
         new_counts = _new_token_counts(model, prompts, real, has_masks, settings, options.get("max_new_tokens"))
@@ -67,12 +76,16 @@ class SSMMDLMGenerationMixin(SettingsGenerationMixin):
         prompt_width = ids.shape[1]
         sequences, real = torch.cat([ids, blanks], 1), torch.cat([real, is_new], 1)
 
-        seed = int(torch.randint(2**62, ())) if settings.seed is None else settings.seed
+        if (seed := settings.seed) is None:
+            # The ancestral order is random too, and whoever turns sampling off expects one text.
+            seed = 0 if settings.do_sample is False else int(torch.randint(2**62, ()))
+        log_probs = torch.empty_like(sequences, dtype=torch.float32)
         generator, reveal_steps = torch.Generator(model.device).manual_seed(seed), torch.empty_like(sequences)
         most_tokens = CPU_BATCH_TOKENS if model.device.type == "cpu" else real.numel()
         with evaluation_mode(model):
             for rows in map(sorted, batches_by_length(real.sum(-1).tolist(), most_tokens, settings.batch_size)):
-                sequences[rows], reveal_steps[rows] = _filled(model, sequences[rows], real[rows], settings, generator)
+                filled = _filled(model, sequences[rows], real[rows], settings, generator)
+                sequences[rows], reveal_steps[rows], log_probs[rows] = filled
 
         output = SSMMDLMGenerateOutput(sequences=sequences, attention_mask=real.long())
         if model.tokenizer is not None:
@@ -80,11 +93,30 @@ class SSMMDLMGenerationMixin(SettingsGenerationMixin):
         if settings.return_trace:
             steps = torch.cat([reveal_steps.new_tensor([KNOWN]), reveal_steps.flatten()]).unique()
             output["trace"] = torch.where(reveal_steps > steps[:, None, None], model.config.mask_token_id, sequences)
+        is_continuation = ~has_masks & (real[:, :prompt_width].sum(-1) > 1)
+        end = model.config.eos_token_id if model.tokenizer is None else boundary_ids(model.tokenizer)[1]
+        if end is not None:
+            ends = (sequences == end) & (reveal_steps != KNOWN) & is_continuation[:, None]
+            log_probs.masked_fill_(ends.cumsum(-1) > ends.long(), 0)
+        output["scores"] = log_probs.sum(-1, dtype=torch.float64).exp()
+        if stream is not None:
+            stream.end(output["texts"][0])
         return output
 
 
+def _open_stream(
+    model: "SSMMDLM", streamer: BaseStreamer, prompts: list[str] | Tensor | None, ids: Tensor, real: Tensor
+) -> SpanStream:
+    if model.tokenizer is None:
+        raise ValueError("A `streamer` needs text, but this model has no tokenizer. Call model.use_tokenizer.")
+    if len(ids) > 1:
+        raise ValueError(f"A `streamer` takes one text, not {len(ids)}. Pass one prompt, with num_return_sequences=1.")
+    prompt = prompts[0] if isinstance(prompts, list) else model.tokenizer.decode(ids[real], skip_special_tokens=True)
+    return SpanStream(streamer, model.tokenizer, prompt)
+
+
 def _as_batch(
-    model: "SSMMDLM", prompts: str | Sequence[str] | Tensor | None, attention_mask: Tensor | None
+    model: "SSMMDLM", prompts: list[str] | Tensor | None, attention_mask: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     """Token ids, and where they are not padding, on the model's device."""
     if prompts is None:
@@ -123,8 +155,8 @@ def _new_token_counts(
 
 def _filled(
     model: "SSMMDLM", sequences: Tensor, real: Tensor, settings: SSMMDLMGenerationConfig, generator: torch.Generator
-) -> tuple[Tensor, Tensor]:
-    """`sequences`, filled in place by sliding a window along each row's real tokens, and when each was revealed."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`sequences`, filled in place by sliding a window along each row, with each token's step and log-probability."""
     context, device = model.config.max_position_embeddings, sequences.device
     stride = settings.stride or max(1, context // 2)
     if stride > context:
@@ -135,6 +167,7 @@ def _filled(
     real_columns = (~real).argsort(dim=-1, stable=True)
     offsets = torch.arange(min(longest, context), device=device)
     reveal_steps = torch.full_like(sequences, KNOWN)
+    log_probs = torch.zeros_like(sequences, dtype=torch.float32)
     for window, end in enumerate(range(context, max(longest, context) + stride, stride)):
         rows = (lengths > (end - stride if window else 0)).nonzero()
         ranks = (lengths[rows].clamp(max=end) - context).clamp(min=0) + offsets
@@ -142,8 +175,9 @@ def _filled(
         denoiser = Denoiser(model, sequences[rows, columns], ranks < lengths[rows], settings, generator)
         denoiser.run()
         sequences[rows, columns] = denoiser.input_ids
+        log_probs[rows, columns] += denoiser.log_probs
         steps = denoiser.reveal_steps
         reveal_steps[rows, columns] = torch.where(
             steps == KNOWN, reveal_steps[rows, columns], steps + window * (settings.num_steps + 1)
         )
-    return sequences, reveal_steps
+    return sequences, reveal_steps, log_probs

@@ -38,6 +38,10 @@ def token_settings(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
     }
 
 
+def has_blanks(tokenizer: PreTrainedTokenizerBase | None, text: str) -> bool:
+    return tokenizer is not None and tokenizer.mask_token is not None and tokenizer.mask_token in text
+
+
 def encode_prompts(tokenizer: PreTrainedTokenizerBase | None, prompts: str | Sequence[str]) -> tuple[Tensor, Tensor]:
     """Ids and attention mask. Each row opens as training rows do, and the mask token's text is a blank to fill."""
     if tokenizer is None:

@@ -44,7 +44,12 @@ def nucleus(probs: Tensor, top_p: float) -> Tensor:
 
 
 def draw_tokens(
-    logits: Tensor, mask_token_id: int, temperature: float, top_p: float, generator: torch.Generator
+    logits: Tensor,
+    mask_token_id: int,
+    temperature: float,
+    top_p: float,
+    generator: torch.Generator,
+    top_k: int | None = None,
 ) -> Tensor:
     """One token, never the mask, for each row of `logits`. Temperature 0 takes the likeliest."""
     # fp32 noise has no far tail, which starves unlikely tokens as a lower temperature would.
@@ -52,5 +57,7 @@ def draw_tokens(
     logits[:, mask_token_id] = -torch.inf
     if temperature == 0:
         return logits.argmax(-1)
+    if top_k is not None and top_k < logits.shape[-1]:
+        logits.masked_fill_(logits < logits.topk(top_k).values[:, -1:], -torch.inf)
     probs = logits.div_(temperature).softmax(-1)
     return torch.multinomial(nucleus(probs, top_p) if top_p < 1 else probs, 1, generator=generator)[:, 0]

@@ -3,19 +3,22 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ..generation import GenerationSettings
+from ..generation import SamplingSettings
 
 ORDERS = ("ancestral", "confidence")
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class SSMMDLMGenerationConfig(GenerationSettings):
+class SSMMDLMGenerationConfig(SamplingSettings):
     """
     Args:
         num_steps: Denoising steps for each window.
         order: "ancestral" reveals positions at random, as the model was trained; "confidence", the surest first.
+        do_sample: False takes the likeliest tokens, and gives the same text at every call. True samples, at
+            `temperature` or at 1 if that is 0. `None` leaves it to `temperature`.
         temperature: 0 takes the likeliest token.
         top_p: The token that takes the running total past it is dropped, unless it is the likeliest.
+        top_k: Sample only among this many likeliest tokens.
         max_new_tokens: How many tokens continue a prompt. Default for text: as many as fit the context.
         stride: New tokens in each further window, for output beyond the context. Default: half the context.
         num_return_sequences: Samples for each input row.
@@ -27,7 +30,6 @@ class SSMMDLMGenerationConfig(GenerationSettings):
     num_steps: int = 256
     order: str = "ancestral"
     temperature: float = 1.0
-    top_p: float = 1.0
     max_new_tokens: int | None = None
     stride: int | None = None
     num_return_sequences: int = 1
@@ -36,6 +38,10 @@ class SSMMDLMGenerationConfig(GenerationSettings):
     return_trace: bool = False
 
     def validate(self, *args: Any, **kwargs: Any) -> None:
+        super().validate()
+        # Format 1 checkpoints may have saved a `top_p` beside a temperature of 0.
+        if self.do_sample is not None or self.top_k is not None:
+            self.require_sampling_for_filters()
         self.require_integer("num_steps", 1)
         self.require_integer("batch_size", 1)
         self.require_integer("num_return_sequences", 1)
@@ -44,7 +50,3 @@ class SSMMDLMGenerationConfig(GenerationSettings):
                 self.require_integer(name, minimum)
         if self.order not in ORDERS:
             raise ValueError(f"Unknown order {self.order!r}. Choose from: {', '.join(ORDERS)}.")
-        if not 0 <= self.temperature < float("inf"):
-            raise ValueError(f"temperature must be 0 or more, not {self.temperature}.")
-        if not 0 < self.top_p <= 1:
-            raise ValueError(f"top_p must be above 0 and at most 1, not {self.top_p}.")

@@ -56,5 +56,5 @@ class SpanStream:
 
 
 def gap(prompt: str, text: str) -> str:
-    """The whitespace that keeps a planner's text from running into its prompt."""
-    return " " if prompt[-1:].strip() and text[:1].strip() else ""
+    """The whitespace that keeps a text from running into its prompt. Punctuation that closes a phrase needs none."""
+    return " " if prompt[-1:].strip() and text[:1].strip() and text[0] not in ",.;:!?" else ""
