@@ -7,15 +7,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModel, Pipeline
+from transformers import AutoModel, AutoModelForCausalLM, Pipeline, PreTrainedModel
 from transformers.pipelines import PIPELINE_REGISTRY
 
 from .hub import push_model
+from .models.conversations import prompt_text
 from .models.generation import seed_of_part
 from .models.loading import renderer_of, without_wrapper
 from .models.ssm_mdlm import SSMMDLM
 from .models.vdlm import VDLMForLatentDiffusion
 from .models.vec2text import Vec2TextCorrector
+
+STOCK_TEXT_GENERATION = "transformers.pipelines.text_generation.TextGenerationPipeline"
 
 
 class BatchPipeline(Pipeline):
@@ -26,7 +29,7 @@ class BatchPipeline(Pipeline):
 
     model: Any
     network: Any
-    model_classes: tuple[type, ...]
+    model_classes: tuple[type[PreTrainedModel], ...]
     default_column: str
 
     def __init__(self, model: Any, **kwargs: Any) -> None:
@@ -85,18 +88,30 @@ class BatchPipeline(Pipeline):
 
 
 class DiffusionGenerationPipeline(BatchPipeline):
-    """From a prompt to a list of samples, each with `generated_text`, and from a planner also `steps`."""
+    """From a prompt or a conversation to samples with `generated_text`, `score`, and from a planner `steps`."""
 
     model_classes = (VDLMForLatentDiffusion, SSMMDLM)
     default_column = "prompt"
 
+    def is_single(self, inputs: Any) -> bool:
+        # A list of dicts is one conversation if they are turns, and otherwise several rows.
+        if isinstance(inputs, list | tuple) and inputs and isinstance(inputs[0], Mapping):
+            return inputs[0].keys() >= {"role", "content"} and self.default_column not in inputs[0]
+        return super().is_single(inputs)
+
+    def preprocess(self, row: Any, column: str | None = None) -> Any:
+        if column is None and isinstance(row, Mapping) and "messages" in row and self.default_column not in row:
+            column = "messages"
+        return super().preprocess(row, column)
+
     def _forward(self, prompts: list[Any], batch_number: int, **options: Any) -> list[list[dict[str, Any]]]:
         options["seed"] = seed_of_part(self.setting("seed", options), batch_number)
-        if isinstance(self.network, VDLMForLatentDiffusion):
-            output: Any = self.network.generate(prompts, render=True, **options)
-            samples = [{"generated_text": t, "steps": s} for t, s in zip(output.texts, output.steps, strict=True)]
-        else:
-            samples = [{"generated_text": text} for text in self.network.generate(prompts, **options).texts]
+        texts = [prompt_text(prompt) for prompt in prompts]
+        is_planner = isinstance(self.network, VDLMForLatentDiffusion)
+        output = self.network.generate(texts, **{"render": True} if is_planner else {}, **options)
+        columns = {"generated_text": output.texts, "steps": output.get("steps"), "score": output.scores.tolist()}
+        columns = {name: values for name, values in columns.items() if values is not None}
+        samples = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
         each = len(samples) // len(prompts)
         return [samples[start : start + each] for start in range(0, len(samples), each)]
 
@@ -161,3 +176,11 @@ TASKS = {
 }
 for task, pipeline_class in TASKS.items():
     PIPELINE_REGISTRY.register_pipeline(task, pipeline_class=pipeline_class, pt_model=AutoModel)
+
+# The stock task keeps its default model and its loader, and `text_generation` is imported only when the task is used.
+# If another library has taken the task over, it stays that library's.
+for model_class in DiffusionGenerationPipeline.model_classes:
+    AutoModelForCausalLM.register(model_class.config_class, model_class)
+_, text_generation, _ = PIPELINE_REGISTRY.check_task("text-generation")
+if text_generation["impl"] == STOCK_TEXT_GENERATION:
+    text_generation["impl"] = "vdlm_hf.text_generation.TextGenerationRouter"

@@ -28,7 +28,10 @@ print(generate({PROMPT!r})[0]["generated_text"])
 
 def test_every_kind_of_input_gives_what_generate_gives(trained_folder, model):
     generate, output = pipeline("diffusion-generation", model=trained_folder), model.generate(PROMPTS)
-    expected = [[{"generated_text": t, "steps": s}] for t, s in zip(output.texts, output.steps, strict=True)]
+    expected = [
+        [{"generated_text": text, "steps": steps, "score": pytest.approx(score, abs=1e-4)}]
+        for text, steps, score in zip(output.texts, output.steps, output.scores.tolist(), strict=True)
+    ]
     rows = Dataset.from_dict({"prompt": PROMPTS})
     assert generate(PROMPTS[0]) == expected[0]
     assert generate(PROMPTS, batch_size=3) == expected

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -39,7 +40,10 @@ def main(argv: list[str]) -> None:
         raise ValueError(f"{name} is a {model.config.model_type} model, which takes no prompts. Use `vdlm invert`.")
     rows = _generated_rows(model, prompts, settings, trace)
     if file is None:
-        print("\n\n".join(row["text"] for row in rows))
+        samples = list(rows)
+        print("\n\n".join(row["text"] for row in samples), flush=True)
+        for row in samples:
+            print(f"score: {row['score']:.3g}", file=sys.stderr)
     else:
         for row in rows:
             print(json.dumps(row))
@@ -49,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="vdlm generate", allow_abbrev=False, argument_default=argparse.SUPPRESS)
     parser.add_argument("model", help="the folder or Hub id of a model or of a PEFT adapter")
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--prompt", default=None, help="print this prompt's text")
+    source.add_argument("--prompt", default=None, help="print this prompt's text, and its score on standard error")
     source.add_argument("--input", default=None, help="a file of prompts; print JSON Lines")
     parser.add_argument("--prompt_column", default=None, help="the file's column of prompts (default: prompt)")
     parser.add_argument("--trace", default=None, metavar="FILE", help="also write an HTML page that replays each step")
@@ -84,8 +88,8 @@ def _generated_rows(
             if page is not None:
                 write_trace(page, model, asked, output, total=len(prompts) * config.num_return_sequences)
             steps = output.steps if is_planner else [[text] for text in output.texts]
-            for prompt, text, spans in zip(asked, output.texts, steps, strict=True):
-                yield {"prompt": prompt, "text": text, "steps": spans}
+            for prompt, text, spans, score in zip(asked, output.texts, steps, output.scores.tolist(), strict=True):
+                yield {"prompt": prompt, "text": text, "steps": spans, "score": score}
             progress.update(len(chunk))
 
 
