@@ -7,6 +7,9 @@ from pathlib import Path
 import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
+from mock_hub import Handler
+from tiny_diffusion import masked_model
+from transformers import pipeline
 
 from vdlm_hf.hub.cards import addressed_to, read_card, with_metadata, write_card
 from vdlm_hf.hub.privacy import public_settings
@@ -39,6 +42,33 @@ def test_metadata_holds_the_measured_scores_and_the_public_sources(model, tmp_pa
     results = [(result.dataset_type, result.metric_type, result.metric_value) for result in data.eval_results]
     assert results == [("lab/test", "answer_accuracy", 0.1235), ("lab/test", "bleu", 40)]
     assert "1,200 evaluation rows" in text
+
+
+@pytest.mark.parametrize("reads_context", [True, False])
+def test_the_renderer_is_described_as_it_is(model, tmp_path, reads_context):
+    model.config.renderer_config.reads_context = reads_context
+    text = card_of(model, tmp_path)
+    assert ("reads the prompt and the committed spans" in text) == reads_context
+    assert ("correct" in text) != reads_context
+    assert "output.scores" in text
+
+
+def test_the_advertised_task_runs_from_the_hub(hub, monkeypatch):
+    model, reply = masked_model(), Handler.reply
+    model.push_to_hub("me/masked")
+    tag = ModelCard(hub.repos["me/masked"]["main"]["README.md"].decode()).data.pipeline_tag
+
+    def reply_with_tag(self, content, *args, **headers):
+        return reply(
+            self,
+            content | {"pipeline_tag": tag, "library_name": "transformers"} if isinstance(content, dict) else content,
+            *args,
+            **headers,
+        )
+
+    monkeypatch.setattr(Handler, "reply", reply_with_tag)
+    (sample,) = pipeline(model="me/masked")("ava", seed=0, num_steps=2, return_full_text=False)
+    assert sample["generated_text"] == model.generate("ava", seed=0, num_steps=2).texts[0]
 
 
 def test_a_card_without_scores_claims_none(model, tmp_path):

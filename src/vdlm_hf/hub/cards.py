@@ -111,6 +111,9 @@ def render_card(model: Any, name: str, run: Run) -> str:
     }
     bases = [sources["start"]] if adapter else list(dict.fromkeys(sources.values()))
     dataset = hub_id(run.dataset_name)
+    reads_context, sampler = getattr(renderer, "reads_context", False), asdict(model.generation_config)
+    if reads_context:
+        sampler.pop("num_corrections", None)
     scores = _scores(run.metrics)
     metadata = ModelCardData(
         model_name=name,
@@ -131,13 +134,14 @@ def render_card(model: Any, name: str, run: Run) -> str:
         adapter=adapter,
         encoder=encoder,
         renderer=renderer,
+        reads_context=reads_context,
         sources=sources,
         run=run,
         dataset=dataset,
         scores=scores,
         meanings=MEANINGS,
         settings=list(public_settings(run.settings)),
-        sampler=list(public_settings(asdict(model.generation_config))),
+        sampler=list(public_settings(sampler)),
         versions={package: version(package) for package in ("vdlm_hf", "transformers", "torch")},
     )
     return stamped(text)

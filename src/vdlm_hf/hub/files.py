@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..models.base import SHIM_NAME
-from ..models.with_encoder import RENDERER_TOKENIZER_FOLDER
+from ..models.with_encoder import ENCODER_TOKENIZER_FOLDER, RENDERER_TOKENIZER_FOLDER
 from .privacy import hub_id
 
 CONFIG, ADAPTER_CONFIG, METRICS = "config.json", "adapter_config.json", "metrics.json"
@@ -43,7 +43,8 @@ def matches(name: str, patterns: tuple[str, ...]) -> bool:
 
 def find_files(folder: str | Path, patterns: tuple[str, ...] = PUBLISHED) -> dict[str, Path]:
     """The files that match, by their name in a repository."""
-    paths = sorted([*Path(folder).glob("*"), *Path(folder, RENDERER_TOKENIZER_FOLDER).glob("*")])
+    parts = ("", RENDERER_TOKENIZER_FOLDER, ENCODER_TOKENIZER_FOLDER)
+    paths = sorted(path for part in parts for path in Path(folder, part).glob("*"))
     return {p.relative_to(folder).as_posix(): p for p in paths if p.is_file() and matches(p.name, patterns)}
 
 
