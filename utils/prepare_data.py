@@ -45,7 +45,7 @@ def _replaced(text: str, new: dict[str, str]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=["babi", "gsm8k", "arc_challenge", "piqa", "e2e"])
+    parser.add_argument("task", choices=["babi", "gsm8k", "arc_challenge", "piqa", "e2e", "webnlg"])
     parser.add_argument("path", nargs="?", help="a file or the data set's folder (default: the Hub's copy)")
     parser.add_argument("--split", default="train", help="the split of a folder or of the Hub's copy")
     parser.add_argument("--renamed", action="store_true", help="e2e: add copies with other restaurants' names")

@@ -76,6 +76,11 @@ SAMPLES = {
         ["zo is by the river ."],
         ["Nothing"],
     ),
+    "webnlg": (
+        {"test.jsonl": [{"prompt": "Zo | city | Rome", "completion": "Zo is in Rome ."}]},
+        ["zo is in rome ."],
+        ["Nothing"],
+    ),
 }
 
 

@@ -5,8 +5,8 @@ import json
 
 from ..evaluation.answering import NOT_SETTINGS
 from ..evaluation.options import EvaluationOptions
+from ..evaluation.posing import TASK_NAMES
 from ..evaluation.run import evaluate
-from ..evaluation.tasks import TASK_NAMES
 from ..models.ssm_mdlm.settings import SSMMDLMGenerationConfig
 from ..models.vdlm.settings import VDLMGenerationConfig
 from ..models.vec2text.generation import InversionConfig
@@ -17,7 +17,9 @@ def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="vdlm evaluate", allow_abbrev=False, argument_default=argparse.SUPPRESS)
     parser.add_argument("model", nargs="?", default=None, help="the folder or Hub id of a model or of a PEFT adapter")
     parser.add_argument("--task", metavar="NAME", help=f"one of {', '.join(TASK_NAMES)} (the default)")
-    parser.add_argument("--data", metavar="PATH", help="a file or the data set's folder (default: the Hub's copy)")
+    parser.add_argument(
+        "--data", metavar="PATH", help="a file or the data set's folder (default: the Hub's copy, or generated rows)"
+    )
     parser.add_argument("--predictions", metavar="FILE", help="score these JSON Lines with `text` instead of a model")
     add_flags(parser, [EvaluationOptions], skipped=("steps_column",))
     sampling = parser.add_argument_group("generation", "Each defaults to the model's saved setting.")

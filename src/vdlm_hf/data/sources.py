@@ -3,6 +3,7 @@
 import random
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
@@ -10,35 +11,52 @@ from datasets import Dataset
 from ..options import option
 from .columns import ColumnNames
 from .reading import has_no_splits, load_rows
-from .word_problems import word_problems
+from .tasks import GENERATED_TASKS, GeneratedTask
 
 
 @dataclass
 class DataOptions(ColumnNames):
-    dataset_name: str | None = option(None, "A file, folder or Hub id. Default: the built-in word problems.")
+    dataset_name: str | None = option(
+        None,
+        f"A file, folder or Hub id, or a generated task: {', '.join(GENERATED_TASKS)}. Default: the word problems.",
+    )
     dataset_config: str | None = option(None, "The configuration of a Hub data set.")
     dataset_train_split: str = option("train", "The split to train on.")
-    eval_dataset_name: str | None = option(None, "A file, folder or Hub id to evaluate on.")
+    eval_dataset_name: str | None = option(None, "A file, folder, Hub id or generated task to evaluate on.")
     dataset_test_split: str | None = option(
         None, "The split to evaluate on, of eval_dataset_name or else of dataset_name."
     )
 
+    @property
+    def generated_task(self) -> GeneratedTask | None:
+        """The task that the training rows come from, if they are generated."""
+        return GENERATED_TASKS["word_problems"] if self.dataset_name is None else _generated(self.dataset_name)
+
     def load(self, streaming: bool = False, optional: Collection[str] = ()) -> tuple[Any, Dataset | None]:
-        """Training rows, and evaluation rows if any were named."""
+        """Training rows, and evaluation rows if any were named or the task is a generated one."""
         evaluation = None
         if self.dataset_name is None:
-            train, evaluation = (Dataset.from_list(rows) for rows in word_problems().values())
+            train, evaluation = map(Dataset.from_list, GENERATED_TASKS["word_problems"].rows().values())
         else:
             train = self.read(self.dataset_name, self.dataset_train_split, streaming, optional)
-        if source := self.eval_dataset_name or (self.dataset_test_split and self.dataset_name):
+        has_own_test = self.dataset_test_split or self.generated_task
+        if source := self.eval_dataset_name or (self.dataset_name if has_own_test else None):
             if not self.eval_dataset_name and has_no_splits(source):
                 raise ValueError(f"{source} is one table, so it has no splits. Pass --eval_dataset_name instead.")
             evaluation = self.read(source, self.dataset_test_split or "test", optional=optional)
         return train, evaluation
 
     def read(self, source: str, split: str, streaming: bool = False, optional: Collection[str] = ()) -> Any:
+        if task := _generated(source):
+            rows = self.apply(Dataset.from_list(task.split(split)), optional)
+            return rows.to_iterable_dataset() if streaming else rows
         config = self.dataset_config if source == self.dataset_name else None
         return self.apply(load_rows(source, split, config, streaming, self.named_columns.values()), optional)
+
+
+def _generated(name: str) -> GeneratedTask | None:
+    """A file or folder of that name comes first."""
+    return GENERATED_TASKS[name] if name in GENERATED_TASKS and not Path(name).exists() else None
 
 
 def hold_out(keys: Sequence[Hashable], share: float, most: int, seed: int) -> tuple[list[int], list[int]]:

@@ -135,3 +135,12 @@ def e2e(row: Row) -> Problem:
     if not re.search(r"\w\[.+\]", prompt) or not reference.strip():
         raise ValueError("it needs an `mr` such as 'name[Zizzi], area[riverside]', and a `ref`")
     return Problem(prompt.strip(), reference.strip())
+
+
+def webnlg(row: Row) -> Problem:
+    if " | " not in row["prompt"] or not row["completion"].strip():
+        raise ValueError("it needs a `prompt` of triples such as 'Rome | country | Italy', and a `completion`")
+    if not isinstance(seen := row.get("seen"), bool | None):
+        raise ValueError("its `seen` is neither true nor false")
+    group = "" if seen is None else "seen" if seen else "unseen"
+    return Problem(row["prompt"].strip(), row["completion"].strip(), group=group)

@@ -18,7 +18,10 @@ BLEU_PARTS = 20
 
 @dataclass
 class Grades:
-    """`score` is `metric` from 0 to 1. `correct` has an entry a row, unless the metric is of the whole corpus."""
+    """`score` is `metric` from 0 to 1. `correct` has an entry a row, unless the metric is of the whole corpus.
+
+    Such a metric cannot be averaged over a group's rows, so it gives the figures of `groups` itself.
+    """
 
     metric: str
     score: float
@@ -26,6 +29,7 @@ class Grades:
     metrics: dict[str, float] = field(default_factory=dict)
     correct: list[bool] | None = None
     chance: float | None = None
+    groups: dict[str, dict[str, float | None]] = field(default_factory=dict)
 
 
 Grader = Callable[[Sequence[Problem], Sequence[str]], Grades]
@@ -75,24 +79,50 @@ def _columns(problems: Sequence[Problem]) -> tuple[list[str], list[str]]:
     return [problem.prompt for problem in problems], [problem.reference for problem in problems]
 
 
+def by_verifier(verify: Callable[[str, str], bool]) -> Grader:
+    def grade(problems: Sequence[Problem], texts: Sequence[str]) -> Grades:
+        correct = [verify(problem.prompt, text) for problem, text in zip(problems, texts, strict=True)]
+        return _share("solved", correct, exact_match=match_rate(*_columns(problems), texts))
+
+    return grade
+
+
+def _bleu_with_error(rows: Sequence[tuple[str, str, str]]) -> tuple[float, float | None]:
+    """`rows` are prompts, references and texts. The error is on the scale of a score, from 0 to 1."""
+    # BLEU is no mean over rows, so its error comes from the spread between disjoint parts of the prompts.
+    part_of = {prompt: place % BLEU_PARTS for place, prompt in enumerate(dict.fromkeys(row[0] for row in rows))}
+    parts = defaultdict(list)
+    for row in rows:
+        parts[part_of[row[0]]].append(row)
+    stderr = standard_error([bleu(*zip(*part, strict=True)) / 100 for part in parts.values()])
+    return bleu(*zip(*rows, strict=True)), stderr
+
+
+def by_bleu(problems: Sequence[Problem], texts: Sequence[str]) -> Grades:
+    """Of all rows, and of each group apart."""
+    rows = list(zip(*_columns(problems), texts, strict=True))
+    score, stderr = _bleu_with_error(rows)
+    grades = Grades("bleu", score / 100, stderr, {"bleu": score})
+    for name in dict.fromkeys(problem.group for problem in problems if problem.group):
+        own = [row for row, problem in zip(rows, problems, strict=True) if problem.group == name]
+        score, stderr = _bleu_with_error(own)
+        grades.metrics[f"bleu_{name}"] = score
+        grades.groups[name] = {"score": score / 100, "stderr": stderr, "rows": len(own)}
+    return grades
+
+
 def as_descriptions(problems: Sequence[Problem], texts: Sequence[str]) -> Grades:
     prompts, references = _columns(problems)
-    text_of = dict(zip(prompts, texts, strict=True))
-    # BLEU is no mean over rows, so its error comes from the spread between disjoint parts of the prompts.
-    part_of, parts = {prompt: place % BLEU_PARTS for place, prompt in enumerate(text_of)}, defaultdict(list)
-    for row in zip(prompts, references, texts, strict=True):
-        parts[part_of[row[0]]].append(row)
-    stderr = standard_error([bleu(*zip(*rows, strict=True)) / 100 for rows in parts.values()])
+    text_of, grades = dict(zip(prompts, texts, strict=True)), by_bleu(problems, texts)
     written = list(text_of.values())
-    metrics = {
-        "bleu": bleu(prompts, references, texts),
+    grades.metrics |= {
         "slot_accuracy": slot_accuracy(list(text_of), written),
         "slot_accuracy_of_references": slot_accuracy(prompts, references),
         "distinct_1": distinct_share(written, 1),
         "distinct_2": distinct_share(written, 2),
         "distinct_texts": len(set(written)) / len(written),
     }
-    return Grades("bleu", metrics["bleu"] / 100, stderr, metrics)
+    return grades
 
 
 def token_f1(reference: str, text: str) -> float:

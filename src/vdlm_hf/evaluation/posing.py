@@ -8,11 +8,16 @@ from typing import Any
 from ..data.columns import ColumnNames
 from ..models.vdlm import VDLMConfig
 from .execution import require_working_limits
+from .generated import GENERATED_BENCHMARKS
 from .grading import Grader, as_completions, as_inversions, by_running
 from .options import EvaluationOptions
 from .own_data import completion_problems, read_texts
 from .problems import Problem, distinct_questions, with_shots
-from .tasks import BENCHMARKS, TASK_NAMES
+from .tasks import BENCHMARKS
+
+KNOWN_TASKS = BENCHMARKS | GENERATED_BENCHMARKS
+# These two read the user's own rows.
+TASK_NAMES = (*KNOWN_TASKS, "inversion", "file")
 
 
 @dataclass
@@ -35,12 +40,14 @@ def require_runnable(task: str, data: str | Path | None, options: EvaluationOpti
         raise ValueError("--split_spans and --unseen_in belong to the task `inversion`. Leave them out.")
     if task == "inversion" and options.num_fewshot:
         raise ValueError("Inversion has no prompts to put worked examples in. Leave out --num_fewshot.")
-    if task not in BENCHMARKS:
+    if task not in KNOWN_TASKS:
         if data is None:
             raise ValueError(f"The task `{task}` scores your own rows. Name them with --data.")
-    elif named := [column.name for column in fields(ColumnNames) if getattr(options, column.name)]:
+        return
+    KNOWN_TASKS[task].source.require_rows(data)
+    if named := [column.name for column in fields(ColumnNames) if getattr(options, column.name)]:
         raise ValueError(f"{task} has fixed columns, so --{named[0]} does not apply. Use --task file.")
-    elif BENCHMARKS[task].grade is None:
+    if KNOWN_TASKS[task].grade is None:
         if not options.allow_code_execution:
             raise ValueError(
                 f"Scoring {task} runs generated code with your rights. Use a container or a throw-away machine, "
@@ -58,7 +65,7 @@ def pose(task: str, data: Any, options: EvaluationOptions, model: Any) -> PosedT
         pool = completion_problems(options.fewshot_data, "train", options) if options.fewshot_data else []
         problems = with_shots(_first(rows, options.limit), pool, count, options.seed, in_order=False)
         return PosedTask(problems, rows, as_completions, count)
-    benchmark = BENCHMARKS[task]
+    benchmark = KNOWN_TASKS[task]
     rows = benchmark.load(data, options.split)
     # Texts that were written elsewhere need no worked examples, nor the file that holds them.
     default = 0 if model is None else benchmark.num_fewshot

@@ -157,8 +157,8 @@ def _graded(posed: PosedTask, records: list[Record], protocol: dict[str, Any], d
         "questions": len(distinct_questions(problems)),
         "seed": protocol["seed"],
         "metrics": grades.metrics,
-        "groups": _group_scores(problems, grades),
-        "data": posed.hub_id or str(data),
+        "groups": grades.groups or _group_scores(problems, grades),
+        "data": posed.hub_id or str(data or "generated"),
         "protocol": protocol,
         "versions": {name: found.version for name in PACKAGES for found in distributions(name=name)},
     }

@@ -9,7 +9,7 @@ from jinja2 import UndefinedError
 from ..data.parsers import Row
 from . import benchmarks, formats
 from .answers import same_mathematics, same_number, same_words
-from .grading import Grader, as_descriptions, by_answer, by_option
+from .grading import Grader, as_descriptions, by_answer, by_bleu, by_option
 from .problems import Problem, with_shots
 from .sources import Source
 
@@ -185,6 +185,5 @@ BENCHMARKS = {
         benchmarks.e2e,
         as_descriptions,
     ),
+    "webnlg": Benchmark(Source(None, file_splits={"validation": "dev"}), benchmarks.webnlg, by_bleu),
 }
-# These two read the user's own rows.
-TASK_NAMES = (*BENCHMARKS, "inversion", "file")
