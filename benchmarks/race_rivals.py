@@ -110,7 +110,8 @@ def fine_tune_t5(rows, backbone, seconds, folder, dropout=0.0):
 def _fit_t5(model, tokenizer, rows, args, schedule):
     prompts, completions = (encode_texts(tokenizer, [row[name] for row in rows]) for name in ("prompt", "completion"))
     dataset = Dataset.from_dict({"input_ids": prompts, "labels": completions})
-    trainer = Trainer(model, args, DataCollatorForSeq2Seq(tokenizer, model), dataset, **schedule)
+    # Few distinct shapes mean few kernels to compile, as in VDLM's own batches.
+    trainer = Trainer(model, args, DataCollatorForSeq2Seq(tokenizer, model, pad_to_multiple_of=8), dataset, **schedule)
     seconds = timed_training(trainer)
     model.generation_config.max_new_tokens = max(map(len, completions))
     for part in (model, tokenizer):

@@ -16,7 +16,8 @@ from .models.vec2text.generation import InversionConfig
 
 if TYPE_CHECKING:
     from .trainers.planner import PlannerTrainer, PlannerTrainingArguments
-    from .trainers.renderer import RendererTrainer, RendererTrainingArguments
+    from .trainers.renderer import RendererTrainer
+    from .trainers.renderer_arguments import RendererTrainingArguments
     from .trainers.ssm import SSMMDLMTrainer
     from .trainers.ssm_arguments import SSMMDLMTrainingArguments
     from .trainers.tracerl import LatentTraceRLTrainer
@@ -27,7 +28,7 @@ _TRAINER_MODULES = {
     "PlannerTrainer": "planner",
     "PlannerTrainingArguments": "planner",
     "RendererTrainer": "renderer",
-    "RendererTrainingArguments": "renderer",
+    "RendererTrainingArguments": "renderer_arguments",
     "LatentTraceRLTrainer": "tracerl",
     "LatentTraceRLTrainingArguments": "tracerl_arguments",
     "SSMMDLMTrainer": "ssm",

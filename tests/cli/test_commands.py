@@ -12,7 +12,7 @@ from transformers import AutoModel
 from vdlm_command import main
 from vdlm_hf import PlannerTrainer, RendererTrainer
 from vdlm_hf.evaluation.metrics import bleu, match_rate
-from vdlm_hf.trainers import whole_run_rl
+from vdlm_hf.recipes import rl_stage
 
 ROWS = tiny.colour_rows()
 
@@ -130,7 +130,7 @@ def test_rl_is_kept_only_if_held_out_accuracy_does_not_fall(
     train, tmp_path, trained_folder, monkeypatch, after, outcome
 ):
     scores = iter([0.5, after])
-    monkeypatch.setattr(whole_run_rl, "score", lambda *_: ({"answer_accuracy": next(scores), "exact_match": 0}, []))
+    monkeypatch.setattr(rl_stage, "score", lambda *_: ({"answer_accuracy": next(scores), "exact_match": 0}, []))
     bare = tmp_path / "bare.jsonl"
     bare.write_text("".join(json.dumps(row | {"answer": row["prompt"].split()[3]}) + "\n" for row in ROWS))
     start = {"model_name_or_path": trained_folder, "dataset_name": bare, "renderer_steps": 0, "learning_rate": 0}

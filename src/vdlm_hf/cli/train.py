@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ..hub import push_folder
 from ..options import option
-from ..trainers.whole_run import WholeRun
-from ..trainers.whole_run_options import WholeRunOptions
+from ..recipes.options import RecipeOptions
+from ..recipes.vdlm import TrainingRecipe
 from .parsing import parse_options
 
 SAMPLES_SHOWN = 3
@@ -21,8 +21,8 @@ class PushOptions:
 
 
 def main(argv: list[str]) -> None:
-    options, push = parse_options([WholeRunOptions, PushOptions], argv, prog="vdlm train")
-    metrics, predictions = WholeRun(options).run()
+    options, push = parse_options([RecipeOptions, PushOptions], argv, prog="vdlm train")
+    metrics, predictions = TrainingRecipe(options).run()
     for row in list({row["prompt"]: row for row in predictions}.values())[:SAMPLES_SHOWN]:
         print(f"> {row['prompt']}\n{row['text']}\n")
     print(json.dumps(metrics, indent=2))

@@ -1,5 +1,6 @@
 """Encoded examples, and the batches made from them."""
 
+from collections import UserList
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,13 +8,22 @@ import numpy as np
 import torch
 from datasets import Dataset
 
-from ..models.batching import IGNORED, pad_ids, pad_states
+from ..models.batching import IGNORED, length_mask, pad_ids, pad_states
+from ..models.encoder import SpanEncoder
+from ..models.vdlm import VDLMForLatentDiffusion
+from ..models.vec2text import Vec2TextCorrector
+from ..models.vec2text.context import SpanTokens
 from ..models.vec2text.tokenization import encode_texts
 from .cache import Encoding
 from .examples import Example, distinct_spans
 from .ordering import Visits
+from .renaming import Renamer
 
 CPU = torch.device("cpu")
+
+
+class TokenRows(UserList[list[int]]):
+    """Not a `list`, which a trainer would search for tensors, id by id."""
 
 
 class EncodedPrompts:
@@ -25,15 +35,18 @@ class EncodedPrompts:
         self.ids = model.prompt_ids(list(places))
         self.states = cache.prompts(self.ids)
         self.lengths = [len(self.ids[place]) for place in self.places]
+        if model.config.prompt_alignment:
+            # All at once, so that a resumed run computes them in the same batches.
+            model.encoder.token_latents([sorted({token for ids in self.ids for token in ids})])
 
     def collate(self, rows: Sequence[int]) -> dict[str, Any]:
         """Arguments for the model's `forward`."""
         places = [self.places[row] for row in rows]
+        ids = {"encoder_ids": TokenRows(self.ids[place] for place in places)}
         if self.states is None:
-            ids, mask = pad_ids([self.ids[place] for place in places], 0, CPU)
-            return {"input_ids": ids, "attention_mask": mask}
+            return ids
         states, mask = pad_states([self.states[place] for place in places])
-        return {"prompt_states": states, "attention_mask": mask}
+        return ids | {"prompt_states": states, "attention_mask": mask}
 
 
 class EncodedPlans(Visits):
@@ -66,6 +79,12 @@ class EncodedPlans(Visits):
         }
 
 
+def plan_latents(batch: dict[str, Any], encoder: SpanEncoder) -> torch.Tensor:
+    """A collated batch's [rows, slots, size] latents, zero at pads."""
+    span_mask, projected = batch["span_mask"], encoder.project(batch["embeddings"])
+    return projected.new_zeros(*span_mask.shape, projected.shape[1]).masked_scatter(span_mask[..., None], projected)
+
+
 class EncodedSpans(Visits):
     """Spans with their embeddings and the renderer's token ids. `occurrences` index `spans`, one for each example."""
 
@@ -78,6 +97,57 @@ class EncodedSpans(Visits):
         indices = [self.occurrences[visit % len(self)] for visit in visits]
         labels, _ = pad_ids([self.ids[index] for index in indices], IGNORED, CPU)
         return {"visits": visits, "embeddings": self.embeddings.stack(indices), "labels": labels}
+
+
+class EncodedPlansInContext(Visits):
+    """Whole rows in the renderer's tokens, with their spans' embeddings and what a planner needs of their prompts.
+
+    Each row also gives one of its spans alone, as `EncodedSpans` does. Renaming changes tokens and never embeddings,
+    which also teaches the renderer to take spellings from the prompt.
+    """
+
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        renderer: Vec2TextCorrector,
+        planner: VDLMForLatentDiffusion | None,
+        cache: Encoding,
+    ) -> None:
+        self.examples, self.tokenizer = examples, renderer.tokenizer
+        self.start_id = renderer.config.hypothesizer_config.decoder_start_token_id
+        spans = {span: index for index, span in enumerate(distinct_spans(examples))}
+        self.span_indices = [[spans[span] for span in example.target.spans] for example in examples]
+        self.occurrences = [index for indices in self.span_indices for index in indices]
+        self.spans = EncodedSpans(list(spans), range(len(spans)), self.tokenizer, cache)
+        self.embeddings, prompts = self.spans.embeddings, [example.prompt or "" for example in examples]
+        self.prompts = EncodedPrompts(prompts, planner, cache) if planner else None
+        self.prompt_ids = encode_texts(self.tokenizer, prompts)
+        self.num_slots = planner.config.num_slots if planner else max(map(len, self.span_indices))
+        self.span_tokens = [sum(self.spans.lengths[index] for index in indices) for indices in self.span_indices]
+        self.renamer: Renamer | None = None
+        super().__init__([len(ids) + count for ids, count in zip(self.prompt_ids, self.span_tokens, strict=True)])
+
+    def _ids(self, visit: int) -> list[list[int]]:
+        """The prompt's, then each span's."""
+        example = self.examples[row := visit % len(self)]
+        if self.renamer and (texts := self.renamer(example, visit)):
+            return encode_texts(self.tokenizer, texts)
+        return [self.prompt_ids[row], *(self.spans.ids[index] for index in self.span_indices[row])]
+
+    def collate(self, visits: list[int]) -> dict[str, Any]:
+        rows, ids = [visit % len(self) for visit in visits], list(map(self._ids, visits))
+        indices = [self.span_indices[row] for row in rows]
+        lone = [own[visit // len(self) % len(own)] for visit, own in zip(visits, indices, strict=True)]
+        return self.spans.collate(lone) | {
+            "visits": visits,
+            "plans": {
+                "embeddings": self.embeddings.stack([index for own in indices for index in own]),
+                "span_mask": length_mask(torch.tensor(list(map(len, indices))), self.num_slots),
+                "prompts": self.prompts.collate(rows) if self.prompts else {},
+                "prompt_tokens": pad_ids([prompt for prompt, *_ in ids], 0, CPU),
+                "spans": SpanTokens.from_ids([dict(enumerate(spans)) for _, *spans in ids], self.start_id)._asdict(),
+            },
+        }
 
 
 class AnsweredPrompts(Visits):

@@ -2,15 +2,16 @@
 
 import copy
 from collections.abc import Sequence
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import torch
 from torch.nn import functional as F
 
 from ..data.splitting import SplitText, merge_to_fit, split_text
+from ..models.batching import pad_states
 from ..models.vec2text.embedding import HypothesisEmbedder
-from ..models.vec2text.generation import InversionOutput
+from ..models.vec2text.generation import Hypothesis, InversionOutput
 from .answering import Planning, Record
 from .grading import Grader
 from .journal import Journal
@@ -20,14 +21,22 @@ from .problems import Problem
 class NearestSpan:
     """An ideal renderer: it writes the known span closest to a latent, and never misspells it."""
 
-    def __init__(self, encoder: Any, spans: Sequence[str]) -> None:
-        self.encoder, self.spans, self.latents = encoder, spans, encoder(spans)
+    reads_context = False
+
+    def __init__(self, model: Any, spans: Sequence[str]) -> None:
+        self.encoder, self.tokenizer = model.encoder, model.renderer.tokenizer
+        self.spans, self.latents = spans, model.encoder(spans)
         self.units = F.normalize(self.latents, dim=1)
 
     def invert(self, latents: torch.Tensor, **options: Any) -> InversionOutput:
         cosines, places = (F.normalize(latents, dim=1) @ self.units.T).max(1)
         texts = [self.spans[place] for place in places.tolist()]
-        return InversionOutput(texts, cosines, self.latents[places], [[] for _ in texts])
+        return InversionOutput(
+            texts,
+            cosines,
+            self.latents[places],
+            [[Hypothesis(*pair)] for pair in zip(texts, cosines.tolist(), strict=True)],
+        )
 
 
 class Diagnosis:
@@ -56,7 +65,7 @@ class Diagnosis:
         with_ideal_renderer = copy.copy(self.planning)
         with_ideal_renderer.model = copy.copy(self.model)
         # An attribute of the copy hides the submodule, which the model itself keeps.
-        vars(with_ideal_renderer.model)["renderer"] = NearestSpan(self.model.encoder, self.spans)
+        vars(with_ideal_renderer.model)["renderer"] = NearestSpan(self.model, self.spans)
         size = self.planning.rows_at_once
         rendered = journal.answers("renderer", problems, self._render_references, size)
         planned = journal.answers("planner", problems, with_ideal_renderer, size)
@@ -77,12 +86,12 @@ class Diagnosis:
         return report | {"limited_by": tie if planner == renderer else "planner" if planner < renderer else "renderer"}
 
     def _render_references(self, problems: Sequence[Problem]) -> list[Record]:
-        references, renderer = [self._reference(problem) for problem in problems], self.model.renderer
-        latents = renderer.embed([span for reference in references for span in reference.spans])
-        written = iter(renderer.invert(latents, **self.planning.config.rendering).texts)
-        records = []
-        for reference in references:
-            steps = tuple(islice(written, len(reference.spans)))
+        references, model = [self._reference(problem) for problem in problems], copy.copy(self.model)
+        model.generation_config = self.planning.config.overridden(max_new_tokens=None)
+        latents = model.encoder([span for reference in references for span in reference.spans])
+        plans = pad_states(latents.split([len(reference.spans) for reference in references]))
+        written, records = model.render([problem.prompt for problem in problems], *plans), []
+        for reference, steps in zip(references, map(tuple, written), strict=True):
             exact = [step == span for step, span in zip(steps, reference.spans, strict=True)]
             records.append({"text": str(SplitText(steps, reference.separators)), "steps": steps, "exact": exact})
         return records

@@ -15,6 +15,9 @@ SAMPLER_CHANGES = (
     {"num_corrections": 0, "sequence_beam_width": 4},
     {"order": "left_to_right"},
 )
+# The same for a renderer that reads its context. Several spans a step is faster, so it is tried first.
+FIRST_CONTEXT_SAMPLER = {"order": "confidence", "sequence_beam_width": 1}
+CONTEXT_SAMPLER_CHANGES = ({"order": "left_to_right"}, {"sequence_beam_width": 4})
 
 
 def scorable(examples: Sequence[Example], slots: int) -> list[Example]:
@@ -47,8 +50,9 @@ def score(model: Any, examples: Sequence[Example], **settings: Any) -> tuple[dic
 
 def best_sampler(model: Any, examples: Sequence[Example]) -> dict[str, Any]:
     """The candidate settings with the highest sum of the three scores, on rows that were not trained on."""
-    best_total, best = -1.0, FIRST_SAMPLER
-    for change in ({}, *SAMPLER_CHANGES):
+    in_context = model.renders_in_context
+    best_total, best = -1.0, FIRST_CONTEXT_SAMPLER if in_context else FIRST_SAMPLER
+    for change in ({}, *(CONTEXT_SAMPLER_CHANGES if in_context else SAMPLER_CHANGES)):
         candidate = best | change
         scores, _ = score(model, examples, **candidate)
         if (total := scores["answer_accuracy"] + scores["exact_match"] + scores["bleu"] / 100) > best_total:

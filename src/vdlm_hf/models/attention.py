@@ -23,7 +23,7 @@ def attend(
     bias = None if bias is None else bias.to(value.dtype)
     if query.device.type == "cpu" and query.dtype == torch.bfloat16:
         # On a CPU, the fused kernel is five to nine times slower in bf16 than these products.
-        scores = (query * scale) @ key.mT
+        scores = (query if scale == 1 else query * scale) @ key.mT
         output = (scores if bias is None else scores + bias).softmax(-1) @ value
     else:
         output = F.scaled_dot_product_attention(query, key, value, bias, scale=scale)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from transformers import CONFIG_MAPPING, MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PUSH_OPTIONS = ("commit_message", "create_pr", "private", "revision", "token")
 SHIM_MODULE = "load_vdlm_hf"
 SHIM_NAME = f"{SHIM_MODULE}.py"
@@ -28,6 +28,8 @@ class VersionedConfig(PreTrainedConfig):
                 f"This checkpoint has format version {self.format_version}, but this vdlm_hf reads versions up to "
                 f"{FORMAT_VERSION}. Upgrade vdlm_hf."
             )
+        # Format 2 only adds fields, and their defaults mean what format 1 did.
+        self.format_version = FORMAT_VERSION
         super().__post_init__(**kwargs)
 
     def save_pretrained(self, save_directory: str | PathLike, *args: Any, **kwargs: Any) -> None:

@@ -24,6 +24,14 @@ def batches_by_length(lengths: Sequence[int], max_tokens: int, max_rows: int | N
         yield batch
 
 
+def padded_size(size: int, multiple: int = 8) -> int:
+    """The next of a few sizes, at most a quarter apart once they are large.
+
+    A CPU compiles a bf16 kernel for each shape and keeps 1,024 of them. With more, a third of a step goes to that.
+    """
+    return size + -size % max(multiple, 1 << max(0, size.bit_length() - 3))
+
+
 def length_mask(lengths: torch.Tensor, width: int) -> torch.Tensor:
     """[rows, width], true at the first `lengths[row]` positions of each row."""
     return torch.arange(width, device=lengths.device) < lengths[:, None]

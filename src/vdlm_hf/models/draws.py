@@ -29,10 +29,10 @@ class RowDraws:
         copies.states = self.states.repeat(count)
         return copies
 
-    def uniform(self, *shape: int) -> torch.Tensor:
-        """[rows, *shape], strictly between 0 and 1."""
-        states = self.states[:, None] + np.arange(1, math.prod(shape) + 1, dtype=np.uint64) * GOLDEN_GAMMA
-        self.states = states[:, -1]
+    def uniform(self, *shape: int, among: list[int] | slice = slice(None)) -> torch.Tensor:
+        """[rows, *shape], strictly between 0 and 1. With `among`, only those rows draw, and the others wait."""
+        states = self.states[among, None] + np.arange(1, math.prod(shape) + 1, dtype=np.uint64) * GOLDEN_GAMMA
+        self.states[among] = states[:, -1]
         bits = (_mix(states) >> np.uint64(41)).astype(np.float32)
         return torch.from_numpy((bits + 0.5) / 2**23).view((len(states), *shape))
 

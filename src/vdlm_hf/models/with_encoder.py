@@ -11,11 +11,11 @@ from .base import LibraryModel
 from .encoder import SpanEncoder
 from .generation import hub_options
 
-RENDERER_TOKENIZER_FOLDER = "renderer_tokenizer"
+RENDERER_TOKENIZER_FOLDER, ENCODER_TOKENIZER_FOLDER = "renderer_tokenizer", "encoder_tokenizer"
 
 
 class ModelWithEncoder(LibraryModel):
-    """The encoder's tokenizer sits at a checkpoint's root, where `AutoTokenizer` finds it for `input_ids`."""
+    """The tokenizer for `input_ids` sits at a checkpoint's root, where `AutoTokenizer` finds it."""
 
     _supports_sdpa = True
     supports_gradient_checkpointing = True

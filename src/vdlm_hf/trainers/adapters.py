@@ -15,13 +15,16 @@ ADAPTER_DEFAULTS: dict[str, dict[str, Any]] = {
         "target_modules": r"planner\.(layers|prompt_reader|prompt_memories)\..*_proj",
         "modules_to_save": [
             *("latent_head", "stop_head", "separator_head", "confidence_up_head", "confidence_head"),
-            *("mask_embedding", "slot_embedding", "flow"),
+            *("mask_embedding", "slot_embedding", "flow", "familiarity"),
         ],
         "exclude_modules": r"(own_encoder|renderer)\..*",
     },
     "vec2text_corrector": {
         "target_modules": r"(hypothesizer|corrector)\.t5\..*\.(q|k|v|o|wi|wi_0|wi_1|wo)",
-        "modules_to_save": ["hypothesizer.target", "corrector.target", "corrector.hypothesis", "corrector.difference"],
+        "modules_to_save": [
+            *("hypothesizer.target", "hypothesizer.context"),
+            *("corrector.target", "corrector.hypothesis", "corrector.difference"),
+        ],
         "exclude_modules": r"encoder\..*|.*\.lm_head",
     },
     "ssm_mdlm": {"target_modules": ["qkv_proj", "o_proj", "up_proj", "down_proj"], "modules_to_save": ["lambda_head"]},

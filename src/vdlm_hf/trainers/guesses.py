@@ -8,11 +8,10 @@ from typing import Any
 import torch
 
 from ..data.cache import Encoding
-from ..data.encoded import EncodedPlans
+from ..data.encoded import EncodedPlans, plan_latents
 from ..data.examples import Example, distinct_spans
 from ..models.batching import batches_by_length
 from ..models.generation import evaluation_mode
-from .planner import plan_latents
 from .starting import damped_occurrences
 
 BATCH_PROMPT_TOKENS, BATCH_ROWS = 8192, 256

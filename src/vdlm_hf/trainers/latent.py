@@ -4,23 +4,36 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import get_scheduler
 
 from ..data.cache import Encoding, LiveEncoding
 from ..data.ordering import Visits, VisitSampler
 from ..data.streaming import StreamedVisits, is_stream
+from ..models.generation import evaluation_mode
 from ..models.loading import without_wrapper
 from .adapters import merged_copy, with_adapter
 from .base import StageTrainer
 from .muon import MuonWithAdamW, parameter_groups
 from .parts import only_trainable
 from .starting import is_as_saved
+from .stopping import Check, StopAtPlateau
+
+# A stage is measured about this often, within these bounds on the steps between two measurements.
+CHECKS_PER_RUN, LEAST_INTERVAL, MOST_INTERVAL = 40, 25, 500
+MOST_HELD_OUT_EXAMPLES = 320
+# Many tasks begin with a plateau, so none counts within this share of the most steps.
+LEAST_STEP_SHARE = 0.15
 
 
 class LatentTrainer(StageTrainer):
     """Trains one part of a model on rows that it encodes once."""
 
     args: Any
+    held_out: Any = None
+    plateau: StopAtPlateau | None = None
+    # The held-out error at which a stage has nothing left to learn, and the relative gain that is worth going on for.
+    solved_error, least_gain = 0.002, 0.02
 
     def __init__(
         self, model: Any, args: Any, train_rows: Any, examples: Any, eval_rows: Any, peft_config: Any, **kwargs: Any
@@ -50,6 +63,43 @@ class LatentTrainer(StageTrainer):
 
     def trained_parts(self) -> list[nn.Module]:
         raise NotImplementedError
+
+    def development_figures(self, batch: dict[str, Any]) -> torch.Tensor:
+        """A held-out batch's summed loss, summed error and number of spans."""
+        raise NotImplementedError
+
+    def learn_from_held_out(self, rows: Any) -> None:
+        """Give the trainer rows that no stage trains on. A run of default length ends once they stop improving."""
+        self.held_out = self.encode_splits(rows)
+        if self.args.has_default_length and self.can_stop_early():
+            self._stop_at_plateau(self.held_out)
+
+    def batches_of(self, data: Visits, most: int) -> list[dict[str, Any]]:
+        """Up to `most` evenly spaced examples, collated by length."""
+        rows = sorted(range(0, len(data), -(-len(data) // most)), key=data.lengths.__getitem__)
+        size = self.args.per_device_train_batch_size
+        return [data.collate(rows[start : start + size]) for start in range(0, len(rows), size)]
+
+    def can_stop_early(self) -> bool:
+        return True
+
+    def _stop_at_plateau(self, data: Visits) -> None:
+        args = self.args
+        batches = self.batches_of(data, MOST_HELD_OUT_EXAMPLES)
+
+        @torch.no_grad()
+        def measure() -> Check:
+            with evaluation_mode(self.model), self.accelerator.autocast():
+                loss, error, spans = sum(self.development_figures(self._prepare_input(b)) for b in batches).tolist()
+            return Check(loss / spans, error / spans)
+
+        steps = args.max_steps
+        interval = min(max(steps // CHECKS_PER_RUN, LEAST_INTERVAL), MOST_INTERVAL)
+        warmup = min(args.get_warmup_steps(steps), interval)
+        self.plateau = StopAtPlateau(
+            measure, interval, round(LEAST_STEP_SHARE * steps), steps, warmup, self.solved_error, self.least_gain
+        )
+        self.add_callback(self.plateau)
 
     def rate_factors(self) -> dict[str, float]:
         """Multiples of the learning rate under Muon, by a pattern in a parameter's name."""
@@ -130,7 +180,10 @@ class LatentTrainer(StageTrainer):
 
     def create_scheduler(self, num_training_steps: int, optimizer: torch.optim.Optimizer | None = None) -> Any:
         if self.lr_scheduler is None:  # type: ignore[has-type]
-            self.lr_scheduler = self.schedule(optimizer or self.optimizer, num_training_steps)
+            optimizer, plateau = optimizer or self.optimizer, self.plateau
+            self.lr_scheduler = (
+                LambdaLR(optimizer, plateau.rate) if plateau else self.schedule(optimizer, num_training_steps)
+            )
             self._created_lr_scheduler = True
         return self.lr_scheduler
 

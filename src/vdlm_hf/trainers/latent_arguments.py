@@ -36,9 +36,13 @@ class LatentArguments(EncoderOptions, StageArguments):
     logging_steps: float = option(0.02, "Steps between log lines, or a share of all steps.")
     save_total_limit: int | None = field(default=2, metadata={"help": "Checkpoints kept."})
 
+    has_default_length = False
+
     def __post_init__(self) -> None:
+        may_choose = self.optim == TrainingArguments.optim and not self.shards_weights
+        self.has_default_optimizer = self.use_muon is None and may_choose
         if self.use_muon is None:
-            self.use_muon = self.optim == TrainingArguments.optim and not self.shards_weights
+            self.use_muon = may_choose
         if self.encoder_dtype not in ENCODER_DTYPES:
             raise ValueError(
                 f"`encoder_dtype` must be one of {', '.join(ENCODER_DTYPES)}, not {self.encoder_dtype!r}."
@@ -64,14 +68,17 @@ class LatentArguments(EncoderOptions, StageArguments):
             encoder, self.cache_dir, bool(self.bf16), self.max_cache_gb * 1e9, progress=not self.disable_tqdm
         )
 
-    def completed(self, rows: Any, examples: int, learning_rate: float, step_share: float = 1.0) -> Any:
-        """A copy in which the run's length and rate are set."""
+    def completed(
+        self, rows: Any, examples: int, learning_rate: float, step_share: float = 1.0, steps: int | None = None
+    ) -> Any:
+        """A copy in which the run's length and rate are set. `steps` replaces the usual default length."""
         if is_stream(rows) and (self.max_steps < 1 or self.dataloader_num_workers):
             raise ValueError("A stream needs `max_steps`, and is encoded by the trainer: use no dataloader workers.")
         args = copy.copy(self)
         args.learning_rate = learning_rate if self.learning_rate is None else self.learning_rate
+        args.has_default_length = self.num_train_epochs is None and self.max_steps < 1
         if self.num_train_epochs is None:
             args.num_train_epochs = 1.0
-            steps = round(step_share * default_steps(examples, self.global_batch_size, self.device))
+            steps = steps or round(step_share * default_steps(examples, self.global_batch_size, self.device))
             args.max_steps = self.max_steps if self.max_steps > 0 else steps
         return args

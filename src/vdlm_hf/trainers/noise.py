@@ -16,9 +16,9 @@ def blurred(
     """Add Gaussian noise of up to `level` times `scale`, then shrink toward `mean` by up to the Wiener factor.
 
     A planner trained on squared error returns a posterior mean, which is both off target and too near the centre.
-    `errors` are the [rows, 1] mean squared errors that `latents` have already. They count toward the noise.
+    `errors` are the [rows, ..., 1] mean squared errors that `latents` have already. They count toward the noise.
     """
-    sigma, shrinkage = draws.uniform(2, 1).to(latents.device).unbind(1)
+    sigma, shrinkage = draws.uniform(2, *latents.shape[1:-1], 1).to(latents.device).unbind(1)
     sigma = ((sigma * level).square() - errors / max(scale**2, 1e-12)).clamp(min=0).sqrt()
-    noisy = latents + scale * sigma * draws.normal(latents.shape[1]).to(latents.device)
+    noisy = latents + scale * sigma * draws.normal(*latents.shape[1:]).to(latents.device)
     return torch.lerp(noisy, mean, shrinkage * sigma.square() / (1 + sigma.square()))

@@ -46,14 +46,28 @@ class PlannerOptions(MaskingOptions):
 
 @dataclass
 class RendererOptions:
+    renderer_context: bool | None = option(
+        None, "Read the prompt and the committed spans as well as the latent. Default: for a planner's new renderer."
+    )
     renderer_backbone: str | None = option(None, "A pretrained T5 for a new renderer. Default: train from scratch.")
     renderer_hidden_size: int | None = option(None, "The width of a renderer trained from scratch.")
     renderer_num_layers: int | None = option(None, "The depth of its encoders and decoders.")
     renderer_vocab_size: int | None = option(None, "The most tokens in its tokenizer.")
     repeat_tokens: int | None = option(None, "How many T5 input positions one latent becomes. Default: 4.")
-    corrector_share: float = option(0.2, "The share of steps, at the end, that train the corrector.")
+    renderer_dropout: float | None = option(
+        None, "Its dropout. Default: 0.1 if it reads its context and the rows are few."
+    )
+    corrector_share: float | None = option(
+        None, "The share of steps, at the end, that train the corrector. Default: 0.2, or 0 with `renderer_context`."
+    )
     noise_level: float = option(0.8, "The highest latent noise, in standard deviations of the latents.")
-    guess_share: float = option(0.5, "The share of targets that are a planner's own predictions, if there is one.")
+    guess_share: float | None = option(
+        None,
+        "The share of targets that are a planner's own predictions. Default: 0.5, or 0.9 in context.",
+    )
+    renamed_share: float | None = option(
+        None, "With `renderer_context`: the share of rows whose copied words get new names. Default: 0.5."
+    )
     spliced_spans: int = option(0, "Further training spans, each one span's start and another's end.")
     paper_noise: float | None = option(None, "Use the paper's noise instead: this α, on the corrector alone.")
     self_correction_share: float = option(0.25, "The share of training hypotheses that are the corrector's own.")

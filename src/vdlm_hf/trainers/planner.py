@@ -8,7 +8,7 @@ from torch import nn
 from transformers import set_seed
 
 from ..data.cache import Encoding
-from ..data.encoded import EncodedPlans
+from ..data.encoded import EncodedPlans, plan_latents
 from ..data.examples import Example, distinct_spans, fit_to_slots, read_examples
 from ..data.streaming import head
 from ..models.draws import RowDraws
@@ -49,12 +49,6 @@ def read_plans(rows: Any, config: VDLMConfig, seed: int) -> list[Example]:
     return list(fit_to_slots(examples, config.num_slots, seed))
 
 
-def plan_latents(batch: dict[str, Any], encoder: Any) -> torch.Tensor:
-    """A collated batch's [rows, slots, size] latents, zero at pads."""
-    span_mask, projected = batch["span_mask"], encoder.project(batch["embeddings"])
-    return projected.new_zeros(*span_mask.shape, projected.shape[1]).masked_scatter(span_mask[..., None], projected)
-
-
 def masked_plans(batch: dict[str, Any], model: Any, options: Any) -> dict[str, torch.Tensor]:
     """A collated batch as `masks_per_example` masked plans for each prompt."""
     latents, span_mask, copies = plan_latents(batch, model.encoder), batch["span_mask"], options.masks_per_example
@@ -79,6 +73,9 @@ class PlannerTrainer(LatentTrainer):
         kwargs: As for `transformers.Trainer`.
     """
 
+    # Small gains in latents that are never exact, such as those of free text, hardly show in the rendered text.
+    solved_error, least_gain = 0.01, 0.08
+
     def __init__(
         self,
         model: VDLMForLatentDiffusion | Vec2TextCorrector | str | None = None,
@@ -99,6 +96,8 @@ class PlannerTrainer(LatentTrainer):
         args = args.completed(train_dataset, len(examples), rate)
         super().__init__(planner, args, train_dataset, examples, eval_dataset, peft_config, **kwargs)
         self.indistinguishable = count_indistinguishable(distinct_spans(examples), planner.encoder)
+        if familiarity := planner.planner.familiarity:
+            familiarity.fit(self.sample.prompts.ids)
         if not (reader := planner.planner.prompt_reader).is_fitted:
             ids = self.sample.prompts.ids
             reader.fit(torch.cat(planner.encoder.token_states(ids[:: len(ids) // PROMPTS_FOR_STATISTICS + 1])))
@@ -111,6 +110,14 @@ class PlannerTrainer(LatentTrainer):
 
     def trained_parts(self) -> list[nn.Module]:
         return [self.base_model.planner]
+
+    def development_figures(self, batch: dict[str, Any]) -> torch.Tensor:
+        plans = masked_plans(batch, self.base_model, self.args)
+        output = self.base_model(**batch["prompts"], **plans, stop_loss_weight=self.args.stop_loss_weight)
+        # Relative to the latents' size, so that 1 is about what knowing nothing gives.
+        known = (plans["latents"].square().mean(-1) * plans["masked"]).sum()
+        slots = plans["masked"].numel()
+        return torch.stack([output.loss * slots, (output.losses["latent"] + output.losses["stop"]) * slots, known])
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
         plans = masked_plans(inputs, self.base_model, self.args)
@@ -143,7 +150,9 @@ def _planner_for(
         if encoder.config.fingerprint is None and not isinstance(start, Vec2TextCorrector):
             size = shape["hidden_size"] // 2 if args.latent_size is None else args.latent_size
             fit_latent_space(encoder, args.cache_for(encoder).spans(spans), damped_occurrences(examples), size)
-        model = VDLMForLatentDiffusion.from_encoder(encoder, num_slots=slots, **shape)
+        model = VDLMForLatentDiffusion.from_encoder(
+            encoder, num_slots=slots, prompt_alignment=True, prompt_familiarity=True, **shape
+        )
         if isinstance(start, Vec2TextCorrector):
             model.attach_renderer(start)
     model.config.update(given(args, "min_span_chars", "max_span_chars", "max_prompt_tokens", "prompt_dropout"))

@@ -16,6 +16,8 @@ class StageProgress(TrainerCallback):
         self.bar = tqdm(desc=self.name, total=state.max_steps, initial=state.global_step, mininterval=1)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # A stage that stops improving ends before its most steps.
+        self.bar.total = state.max_steps
         self.bar.update()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **kwargs: Any) -> None:

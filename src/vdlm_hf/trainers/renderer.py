@@ -1,73 +1,52 @@
-"""Stage III: the hypothesizer, then the corrector, on noisy latents."""
+"""Stage III: the hypothesizer, in its context or on noisy latents alone, and then the corrector."""
 
 import copy
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import CONFIG_NAME, set_seed
 
 from ..data.cache import Encoding, LiveEncoding
-from ..data.encoded import EncodedSpans
+from ..data.encoded import EncodedPlansInContext, EncodedSpans
 from ..data.examples import Example, distinct_spans, fit_to_slots, read_examples
+from ..data.renaming import Renamer
 from ..data.splicing import spliced
 from ..data.splitting import SplitText
 from ..data.streaming import head, is_stream
-from ..models.batching import IGNORED
+from ..models.batching import IGNORED, padded_size
 from ..models.draws import RowDraws
 from ..models.generation import evaluation_mode
 from ..models.vdlm import VDLMForLatentDiffusion
 from ..models.vec2text import Vec2TextConfig, Vec2TextCorrector
 from ..models.vec2text.embedding import HypothesisEmbedder
-from ..models.vec2text.tokenization import SMALLEST_VOCABULARY, decode_texts, tokenizer_that_writes
-from ..models.with_encoder import ModelWithEncoder
-from ..options import given
+from ..models.vec2text.tokenization import decode_texts, tokenizer_that_writes
+from .context import LEFT_TO_RIGHT_SHARE, PlanInputs, span_figures
 from .guesses import planner_guesses
 from .latent import LatentTrainer
-from .latent_arguments import LatentArguments
+from .muon import parameter_groups
 from .noise import blurred
-from .options import RendererOptions
-from .sizing import renderer_shape
-from .starting import (
-    damped_occurrences,
-    fit_latent_space,
-    load_if_ours,
-    new_encoder,
-    refuse_another_encoder,
-    refuse_conflicts,
-    span_bounds,
-)
+from .renderer_arguments import RendererTrainingArguments
+from .renderer_init import renderer_for
+from .starting import damped_occurrences, load_if_ours, span_bounds
 
-SPANS_FOR_STATISTICS = 4096
+SPANS_FOR_STATISTICS, ROWS_FOR_TRUST = 4096, 1024
+# Every few steps each row also gives a span to write from its latent alone, so that `invert` keeps working.
+STEPS_PER_INVERSION = 6
 # Muon's steps have one size, but T5's tables and norms start at unit scale, and its queries far below other matrices.
-SCRATCH_RATE_FACTORS = {r"(shared|relative_attention_bias|layer_norm)\.weight": 8.0, r"\.q\.weight": 0.2}
-
-
-@dataclass
-class RendererTrainingArguments(RendererOptions, LatentArguments):
-    def __post_init__(self) -> None:
-        self.require_at_least(0, "noise_level", "paper_noise", "spliced_spans")
-        self.require_at_least(1, "repeat_tokens")
-        self.require_at_least(SMALLEST_VOCABULARY, "renderer_vocab_size")
-        self.require_share("corrector_share", "self_correction_share", "guess_share")
-        if self.shards_weights:
-            raise ValueError(
-                "The renderer decodes while it trains, so it cannot be sharded. Use plain data parallelism."
-            )
-        if self.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
-            raise ValueError("The renderer runs its schedule once for each network, so it must not follow a metric.")
-        # Each phase leaves one of the two networks idle.
-        self.ddp_find_unused_parameters = True
-        super().__post_init__()
+SCRATCH_RATE_FACTORS = {r"(shared|relative_attention_bias|layer_norm|slot_bias)\.weight": 8.0, r"\.q\.weight": 0.2}
+# A pretrained T5's token table is some twenty times as large as its other weights.
+PRETRAINED_RATE_FACTORS = {r"(shared|slot_bias)\.weight": 20.0}
 
 
 class RendererTrainer(LatentTrainer):
     """Trains a renderer on the spans of a data set's texts or completions.
 
-    The corrector's hypotheses are made for each batch by the current networks, from the same noisy targets.
+    A planner's new renderer reads its context, unless `args.renderer_context` is false. The corrector's hypotheses
+    are made for each batch by the current networks, from the same noisy targets.
 
     Args:
         model: A renderer to continue from; or a planner, whose renderer is trained, and made if need be; or the name
@@ -96,32 +75,39 @@ class RendererTrainer(LatentTrainer):
             raise ValueError("Splices are made from the whole data set. Leave `spliced_spans` out, or do not stream.")
         self.given_examples = examples
         examples = examples + _lone_spans(spliced(distinct_spans(examples), args.spliced_spans, args.seed))
-        renderer = _renderer_for(examples, start, args)
+        renderer = renderer_for(examples, start, args)
         self.planner = start if isinstance(start, VDLMForLatentDiffusion) else None
         if self.planner:
             self.planner.attach_renderer(renderer)
-        rate = (
-            5e-4
-            if renderer.config.backbone
-            else (0.6 if args.use_muon else 0.3) / renderer.hypothesizer.t5.config.d_model
-        )
-        args = args.completed(train_dataset, len(damped_occurrences(examples)), rate)
+        count = len(examples if renderer.reads_context else damped_occurrences(examples))
+        characters = sum(len(example.prompt or "") + len(str(example.target)) for example in examples)
+        args = args.completed_for(renderer, train_dataset, count, characters / len(examples))
         super().__init__(renderer, args, train_dataset, examples, eval_dataset, peft_config, **kwargs)
 
-        spans = self.sample
-        sample = spans.occurrences[:: len(spans) // SPANS_FOR_STATISTICS + 1]
-        latents = renderer.encoder.project(spans.embeddings.stack(sample))
+        data = self.sample
+        sample = data.occurrences[:: len(data.occurrences) // SPANS_FOR_STATISTICS + 1]
+        latents = renderer.encoder.project(data.embeddings.stack(sample))
         self.latent_mean, self.latent_scale = latents.mean(0), float(latents.var(0, correction=0).mean().sqrt())
-        self.mean_tokens = sum(spans.lengths) / len(spans)
+        self.mean_tokens = sum(data.lengths) / len(data)
+        if renderer.reads_context:
+            self.mean_plan_tokens = sum(data.span_tokens) / len(data)
+            self.mean_tokens = sum(data.span_tokens) / len(data.occurrences)
+            data.renamer = Renamer(examples, args.renamed_share)
+            self.plan_inputs = PlanInputs(renderer, self.planner, args.guess_share if self.planner else 0, self._blur)
         # A planner's prediction for each occurrence of a span. Splices come last, and have none.
         self.guesses = latents[:0].cpu()
         self.wants_guesses = args.guess_share and args.paper_noise is None and not is_stream(train_dataset)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         # Not sooner: the planner may have trained since this trainer was built.
-        if self.planner and self.wants_guesses:
-            cache = self.args.cache_for(self.base_model.encoder)
-            with self.accelerator.autocast():
+        with self.accelerator.autocast():
+            if self.base_model.reads_context:
+                held_out = self.held_out or self.eval_dataset
+                if self.plan_inputs.guess_share and isinstance(held_out, EncodedPlansInContext):
+                    known, new = (self.batches_of(data, ROWS_FOR_TRUST) for data in (self.sample, held_out))
+                    self.plan_inputs.calibrate_trust(map(self._prepare_input, known), map(self._prepare_input, new))
+            elif self.planner and self.wants_guesses:
+                cache = self.args.cache_for(self.base_model.encoder)
                 self.guesses = planner_guesses(self.planner, self.given_examples, cache, self._prepare_input)
         return super().train(*args, **kwargs)
 
@@ -129,26 +115,46 @@ class RendererTrainer(LatentTrainer):
         return _read(rows, self.planner, self.args)
 
     def read_streamed_rows(self, rows: Any) -> list[Example]:
-        """One example for each span, so that batches have a fixed size."""
-        spans, model = distinct_spans(self.read_rows(rows)), self.base_model
+        """For a renderer of latents alone, one example for each span, so that batches have a fixed size."""
+        examples, model = self.read_rows(rows), self.base_model
+        spans = distinct_spans(examples)
         if tokenizer_that_writes(model.tokenizer, spans) is not model.tokenizer:
             raise ValueError("The tokenizer cannot write a span, and cannot grow now. Raise `stream_sample_rows`.")
         model.learn_to_write(spans)
-        return _lone_spans(spans)
+        return examples if model.reads_context else _lone_spans(spans)
 
-    def encode(self, examples: list[Example], encoding: Encoding) -> EncodedSpans:
+    def encode(self, examples: list[Example], encoding: Encoding) -> EncodedSpans | EncodedPlansInContext:
+        if self.base_model.reads_context:
+            return EncodedPlansInContext(examples, self.base_model, self.planner, encoding)
         spans, tokenizer = distinct_spans(examples), self.base_model.tokenizer
         return EncodedSpans(spans, damped_occurrences(examples), tokenizer, encoding)
 
     def encode_streamed_batch(self, examples: list[Example]) -> dict[str, Any]:
         model, spans, rows = self.base_model, [e.target.spans[0] for e in examples], list(range(len(examples)))
+        if model.reads_context:
+            data = EncodedPlansInContext(examples, model, self.planner, LiveEncoding(model.encoder))
+            data.renamer = self.sample.renamer
+            return data.collate(rows)
         return EncodedSpans(spans, rows, model.tokenizer, LiveEncoding(model.encoder)).collate(rows)
 
     def trained_parts(self) -> list[nn.Module]:
         return [self.base_model.hypothesizer, self.base_model.corrector]
 
+    def can_stop_early(self) -> bool:
+        # The corrector's phase begins at a fixed step.
+        return self.base_model.reads_context and not self.args.corrector_share
+
     def rate_factors(self) -> dict[str, float]:
         return {} if self.base_model.config.backbone else SCRATCH_RATE_FACTORS
+
+    def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
+        args = self.args
+        if self.optimizer is None and args.has_default_optimizer and not args.use_muon:  # type: ignore[has-type]
+            groups = parameter_groups(model or self.model, args.weight_decay, PRETRAINED_RATE_FACTORS)
+            groups = [group | {"lr": args.learning_rate * group["rate_factor"]} for group in groups]
+            betas = (args.adam_beta1, args.adam_beta2)
+            self.optimizer = torch.optim.AdamW(groups, betas=betas, eps=args.adam_epsilon, fused=True)
+        return super().create_optimizer(model)
 
     def whole_model(self) -> Any:
         """The planner with its renderer, if there is one. Checkpoints hold the renderer alone."""
@@ -195,6 +201,8 @@ class RendererTrainer(LatentTrainer):
             correcting = steps_into_correction >= 0
             renderer.config.corrector_is_trained |= correcting
 
+        if renderer.reads_context and not (correcting and model.training):
+            return self._context_loss(model, inputs)
         draws = RowDraws(self.args.seed, inputs["visits"])
         targets = self._noisy_targets(inputs, correcting, draws)
         truths = [[token for token in row if token != IGNORED] for row in labels.tolist()]
@@ -208,6 +216,31 @@ class RendererTrainer(LatentTrainer):
         # A fixed divisor gives every token the same weight, however a batch is split.
         return loss * sum(map(len, truths)) / (len(truths) * self.mean_tokens)
 
+    def development_figures(self, batch: dict[str, Any]) -> torch.Tensor:
+        """The loss is over all orders. The error is from left to right, where it can reach 0."""
+        figures = []
+        for share in (LEFT_TO_RIGHT_SHARE, 1.0):
+            plans = self.plan_inputs(batch["plans"], RowDraws(self.args.seed, batch["visits"]), share)
+            figures.append(span_figures(self.base_model(plans=plans).plan_logits, plans.spans))
+        return torch.stack([figures[0][0], *figures[1][1:]])
+
+    def _context_loss(self, model: nn.Module, inputs: dict[str, Any]) -> torch.Tensor:
+        draws, lone = RowDraws(self.args.seed, inputs["visits"]), {}
+        with self.accelerator.autocast():
+            plans = self.plan_inputs(inputs["plans"], draws, LEFT_TO_RIGHT_SHARE if model.training else 1.0)
+        if model.training and self.state.global_step % STEPS_PER_INVERSION == 0:
+            labels = inputs["labels"]
+            labels = F.pad(labels, (0, padded_size(labels.shape[1], 16) - labels.shape[1]), value=IGNORED)
+            lone = {"embeddings": self._noisy_targets(inputs, False, draws), "labels": labels}
+        output = model(plans=plans, **lone)
+        total, wrong, spans = span_figures(output.plan_logits, plans.spans)
+        self.record(context_loss=total / len(output.plan_logits), exact_match=1 - wrong / spans)
+        if lone:
+            self.record(hypothesizer_loss=output.loss)
+            total = total + output.loss * (lone["labels"] != IGNORED).sum()
+        # A fixed divisor gives every token the same weight, however a batch is split.
+        return total / (len(inputs["visits"]) * self.mean_plan_tokens)
+
     def _noisy_targets(self, inputs: dict[str, Any], correcting: bool, draws: RowDraws) -> torch.Tensor:
         project, alpha, embeddings = self.base_model.encoder.project, self.args.paper_noise, inputs["embeddings"]
         if alpha is not None:
@@ -219,7 +252,10 @@ class RendererTrainer(LatentTrainer):
             starts = clean.index_put((chosen.to(clean.device),), self.guesses[occurrences[chosen]].to(clean))
         # A planner that knows its training rows by heart guesses them far better than it will new ones.
         errors = (starts - clean).square().mean(1, keepdim=True)
-        return blurred(starts, self.latent_mean, self.latent_scale, self.args.noise_level, draws, errors)
+        return self._blur(starts, draws, errors)
+
+    def _blur(self, latents: torch.Tensor, draws: RowDraws, errors: torch.Tensor) -> torch.Tensor:
+        return blurred(latents, self.latent_mean, self.latent_scale, self.args.noise_level, draws, errors)
 
     @torch.no_grad()
     def _hypotheses(
@@ -251,30 +287,3 @@ def _read(rows: Any, start: Any, args: RendererTrainingArguments) -> list[Exampl
     if isinstance(start, VDLMForLatentDiffusion):
         return list(fit_to_slots(examples, start.config.num_slots, args.seed))
     return examples
-
-
-def _renderer_for(examples: list[Example], start: Any, args: RendererTrainingArguments) -> Vec2TextCorrector:
-    """A renderer that can write the examples' spans."""
-    spans, backbone, renderer = distinct_spans(examples), args.renderer_backbone, None
-    if isinstance(start, ModelWithEncoder):
-        encoder = start.to(args.device).encoder
-        refuse_another_encoder(args, encoder)
-        renderer = start if isinstance(start, Vec2TextCorrector) else start.renderer
-    else:
-        if start and backbone not in (None, start):
-            raise ValueError(f"Two backbones were named, {start} and {backbone}. Name one.")
-        encoder, backbone = new_encoder(args).to(args.device), start or backbone
-        fit_latent_space(encoder, args.cache_for(encoder).spans(spans), damped_occurrences(examples), args.latent_size)
-    if renderer is None and backbone:
-        renderer = Vec2TextCorrector.from_backbone(encoder, backbone, **given(args, "repeat_tokens"))
-    elif renderer is None:
-        shape = renderer_shape(args, len(spans), args.device)
-        return Vec2TextCorrector.from_scratch(encoder, spans, **given(args, "repeat_tokens"), **shape)
-    t5 = renderer.config.hypothesizer_config
-    shape = {"renderer_hidden_size": t5.d_model, "renderer_num_layers": t5.num_layers}
-    shape |= {"repeat_tokens": renderer.config.hypothesizer_repeat_tokens}
-    if t5.vocab_size > (args.renderer_vocab_size or t5.vocab_size):
-        shape |= {"renderer_vocab_size": t5.vocab_size}
-    refuse_conflicts(args, {"renderer_backbone": renderer.config.backbone, **shape})
-    renderer.learn_to_write(spans)
-    return renderer

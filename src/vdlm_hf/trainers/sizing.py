@@ -19,6 +19,8 @@ MAX_DEFAULT_SLOTS = 32
 MERGED_SPAN_CHARS = 240
 REFERENCE_BATCH_SIZE = 64
 MOST_CPU_STEPS = 3500
+# For a renderer that reads its context. On a CPU, short rows get more steps, up to this many characters in all.
+LEAST_CONTEXT_STEPS, CPU_CONTEXT_STEPS, CPU_CONTEXT_CHARACTERS = 1400, 4000, 2e7
 
 
 class Size(NamedTuple):
@@ -60,8 +62,9 @@ PLANNER_SHAPE_OPTIONS = (
 )
 
 
-def renderer_shape(options: RendererOptions, spans: int, device: torch.device) -> dict[str, int]:
-    size = _size(RENDERER_SIZES, spans, device)
+def renderer_shape(options: RendererOptions, spans: int, device: torch.device, in_context: bool) -> dict[str, int]:
+    # A span that is copied or computed is new without being more to learn, and on a CPU more steps beat more width.
+    size = RENDERER_SIZES[0] if in_context and device.type == "cpu" else _size(RENDERER_SIZES, spans, device)
     return {
         "hidden_size": options.renderer_hidden_size or size.width,
         "num_layers": options.renderer_num_layers or size.layers,
@@ -83,3 +86,15 @@ def default_steps(examples: int, global_batch_size: int, device: torch.device) -
     steps = 30 * math.sqrt(examples * REFERENCE_BATCH_SIZE / global_batch_size)
     steps = min(steps, MOST_CPU_STEPS) if device.type == "cpu" else steps
     return round(max(steps, 400, 2 * examples / global_batch_size))
+
+
+def context_steps(
+    rows: int, mean_characters: float, global_batch_size: int, device: torch.device, is_pretrained: bool
+) -> int:
+    """As `default_steps`, for a renderer that reads its context. A pretrained one is slower, and has less to learn."""
+    steps, epoch = 30 * math.sqrt(rows * REFERENCE_BATCH_SIZE / global_batch_size), rows / global_batch_size
+    if device.type == "cpu" and is_pretrained:
+        return round(max(epoch, 400))
+    if device.type == "cpu":
+        steps = min(steps, max(CPU_CONTEXT_STEPS, CPU_CONTEXT_CHARACTERS / mean_characters / global_batch_size))
+    return round(max(steps, LEAST_CONTEXT_STEPS, 2 * epoch))

@@ -25,7 +25,7 @@ FIT_CHUNK = 8192
 # What training may change in a config, besides the vocabulary.
 GROWING_SETTINGS = (
     *("model_type", "num_slots", "separators", "max_prompt_tokens", "flow_head"),
-    *("max_text_tokens", "corrector_is_trained"),
+    *("max_text_tokens", "corrector_is_trained", "reads_context"),
 )
 
 logger = logging.getLogger(__name__)
@@ -105,12 +105,12 @@ def damped_occurrences(examples: Iterable[Example]) -> list[int]:
 
 
 def count_indistinguishable(spans: list[str], encoder: SpanEncoder) -> int:
-    """How many spans the encoder reads exactly as it reads another. No renderer can get all of those right."""
+    """How many spans the encoder reads exactly as it reads another. No latent can tell those apart."""
     count = len(spans) - len(set(map(tuple, encoder.span_ids(spans))))
     if count:
         logger.warning(
             f"The encoder cannot tell {count} of {len(spans)} distinct spans from another: they differ only in case, "
-            "spacing or characters that it ignores. If that matters, choose an encoder that keeps them."
+            "spacing or characters that it ignores. Only a renderer that reads its context can write them differently."
         )
     return count
 

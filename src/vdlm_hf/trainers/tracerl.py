@@ -281,10 +281,9 @@ class LatentTraceRLTrainer(LatentTrainer):
                 figures["reward"].append(self.rewards.weighted(list(rewards.values())))
                 if data.key is not None and model.renderer is not None:
                     answers = np.array([data.key.answers[row] for row in rows])
-                    output = model.generate([data.prompts[row] for row in rows], **ONE_TEXT)
-                    generated = [steps[-1] for steps in output.steps]
-                    finals = plan.latents[last_slot(plan.span_mask)]
-                    rendered = model.renderer.invert(finals, **model.generation_config.rendering).texts
+                    prompts = [data.prompts[row] for row in rows]
+                    generated = [steps[-1] for steps in model.generate(prompts, **ONE_TEXT).steps]
+                    rendered = [steps[-1] for steps in model.render(prompts, plan.latents, plan.span_mask)]
                     figures["rendered_accuracy"].append(torch.tensor(answers == generated))
                     figures["reward_agreement"].append(
                         torch.tensor(answers == rendered) == rewards[ANSWER_REWARD].cpu()

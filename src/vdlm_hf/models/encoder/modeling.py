@@ -20,6 +20,7 @@ from .packing import use_frozen_linears
 from .pooling import POOLINGS, build_head, pool
 from .projection import Projection, fit_whitening
 from .recipe import Recipe, read_recipe
+from .token_latents import TokenLatents
 from .tokenization import WindowTokenizer
 
 MAX_STORED_PARAMETERS = 500_000_000
@@ -48,6 +49,7 @@ class SpanEncoder(LibraryModel):
         self.call_api: Callable[[list[str]], Any] | None = None
         self.text_model = backbone_class(config.text_config).from_config(config.text_config) if config.stored else None
         use_frozen_linears(self)
+        self._token_latents = TokenLatents()
         self.head = build_head(config.head)
         self.projection = Projection(config.embedding_size, config.latent_size) if config.latent_size else None
         self.register_buffer("probe", torch.zeros(config.embedding_size))
@@ -233,6 +235,11 @@ class SpanEncoder(LibraryModel):
         in_order = (encoded[i] for i in range(len(windows)))
         return [torch.cat([next(in_order) for _ in row]) for row in windows_by_row]
 
+    def token_latents(self, rows: Sequence[Sequence[int]]) -> torch.Tensor:
+        """[rows, tokens, size]: at each position of `token_states`, the latent of that token alone."""
+        framed = [[token for window in self.windows.windows(row) for token in window] for row in rows]
+        return self._token_latents(framed, lambda ids: self.project(self.pooled(ids)), self.device)
+
     def span_ids(self, spans: Sequence[str]) -> list[list[int]]:
         remedy = (
             "That is all the encoder reads at once. Split the text (in training: raise `num_slots`, or lower "
@@ -254,7 +261,7 @@ class SpanEncoder(LibraryModel):
         config = self.config
         if config.fingerprint is not None:
             raise ValueError("This encoder's projection is already fitted, and models may depend on it.")
-        config.fingerprint = config.backbone_fingerprint
+        config.fingerprint, self._token_latents = config.backbone_fingerprint, TokenLatents()
         if latent_size is not None:
             config.latent_size = min(latent_size, config.embedding_size)
             mean, matrix = fit_whitening(embeddings, config.latent_size)

@@ -19,6 +19,8 @@ class VDLMConfig(VersionedConfig):
         renderer_config: The attached renderer, if any.
         num_prompt_layers: Self-attention layers that read the prompt before the slots attend to it.
         flow_head: Whether the planner can also sample latents, at a `temperature` above 0.
+        prompt_alignment: Whether slots also find prompt tokens by their likeness to neighbouring spans.
+        prompt_familiarity: Whether the planner keeps statistics of its training prompts, for `scores`.
         num_slots: The most spans in a plan.
         separators: The runs of whitespace that the planner can put around spans.
         max_prompt_tokens: Longer prompts are refused.
@@ -41,6 +43,8 @@ class VDLMConfig(VersionedConfig):
     num_key_value_heads: int = 2
     prompt_dropout: float | int = 0.0
     flow_head: bool = False
+    prompt_alignment: bool = False
+    prompt_familiarity: bool = False
     num_slots: int = 16
     separators: list[str] = field(default_factory=lambda: ["", " ", "\n"])
     max_prompt_tokens: int = 4096

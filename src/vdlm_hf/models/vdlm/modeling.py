@@ -1,7 +1,7 @@
 """`VDLMForLatentDiffusion`: a planner, with its encoder and renderer."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,9 +13,9 @@ from ..batching import pad_states
 from ..encoder import SpanEncoder
 from ..growing import grow_rows
 from ..vec2text import Vec2TextCorrector
-from ..with_encoder import ModelWithEncoder
+from ..with_encoder import ENCODER_TOKENIZER_FOLDER, ModelWithEncoder
 from .configuration import VDLMConfig, require_same_space
-from .denoiser import Denoiser
+from .denoiser import Denoiser, PromptStates
 from .flow import FlowHead
 from .generation import VDLMGenerationMixin
 from .losses import planner_losses
@@ -68,12 +68,15 @@ class VDLMForLatentDiffusion(ModelWithEncoder, VDLMGenerationMixin):
     @property
     def tokenizer(self) -> Any:
         """The tokenizer for `input_ids`."""
-        return self.encoder.tokenizer
+        return self.tokenizer_owners()[""].tokenizer
 
     def get_input_embeddings(self) -> torch.nn.Module:
         return self.planner.mask_embedding
 
     def tokenizer_owners(self) -> dict[str, Any]:
+        if self.renders_in_context:
+            # The renderer must get a prompt back from its ids, and an encoder's tokenizer loses case and characters.
+            return {"": self.renderer, ENCODER_TOKENIZER_FOLDER: self.encoder}
         return self.renderer.tokenizer_owners() if self.renderer else {"": self.encoder}
 
     def attach_renderer(self, renderer: Vec2TextCorrector) -> None:
@@ -82,6 +85,17 @@ class VDLMForLatentDiffusion(ModelWithEncoder, VDLMGenerationMixin):
         self.renderer, self.own_encoder = renderer.to(self.device), None
         self.config.encoder_config, self.config.renderer_config = renderer.encoder.config, renderer.config
         self.post_init()
+
+    def detach_renderer(self) -> None:
+        self.own_encoder, self.renderer, self.config.renderer_config = self.encoder, None, None
+
+    def render(self, prompts: Sequence[str], latents: torch.Tensor, span_mask: torch.Tensor) -> list[list[str]]:
+        """The likeliest spans for whole plans, shaped as in the output of `generate`."""
+        if self.renders_in_context:
+            settings = {"temperature": 0.0, "num_return_sequences": 1, "render": True, "anchor": False}
+            return self.generate(prompts, latents=latents, span_mask=span_mask, **settings).steps or []
+        spans = iter(self.renderer.invert(latents[span_mask], **self.generation_config.rendering).texts)
+        return [[next(spans) for _ in range(count)] for count in span_mask.sum(1).tolist()]
 
     def make_room(self, num_slots: int, separators: Iterable[str]) -> None:
         """Add slots and separators that new data needs. What was learnt is kept."""
@@ -105,14 +119,20 @@ class VDLMForLatentDiffusion(ModelWithEncoder, VDLMGenerationMixin):
         input_ids: torch.Tensor | None = None,
         attention_mask: torch.Tensor | None = None,
         prompt_states: torch.Tensor | None = None,
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The encoder's right-padded token states and their mask, computed unless they are given."""
-        if prompt_states is not None:
-            mask = prompt_states.new_ones(prompt_states.shape[:2]) if attention_mask is None else attention_mask
-            return prompt_states, mask
-        if input_ids is None:
-            raise ValueError("Pass the prompts as input_ids or as prompt_states.")
-        return pad_states(self.encoder.token_states(self.prompt_ids(input_ids, attention_mask)))
+        encoder_ids: Sequence[Sequence[int]] | None = None,
+    ) -> PromptStates:
+        """What the planner reads of prompts. The encoder's token states are computed unless they are given."""
+        if encoder_ids is None and input_ids is not None:
+            encoder_ids = self.prompt_ids(input_ids, attention_mask)
+        aligns = self.config.prompt_alignment
+        if encoder_ids is None and (prompt_states is None or aligns):
+            raise ValueError("Pass the prompts as input_ids.")
+        if prompt_states is None:
+            distinct = list(dict.fromkeys(map(tuple, encoder_ids or ())))
+            states = dict(zip(distinct, self.encoder.token_states(distinct), strict=True))
+            prompt_states, attention_mask = pad_states([states[tuple(ids)] for ids in encoder_ids or ()])
+        mask = prompt_states.new_ones(prompt_states.shape[:2]) if attention_mask is None else attention_mask
+        return PromptStates(prompt_states, mask, self.encoder.token_latents(encoder_ids or ()) if aligns else None)
 
     def forward(
         self,
@@ -122,6 +142,7 @@ class VDLMForLatentDiffusion(ModelWithEncoder, VDLMGenerationMixin):
         latents: torch.Tensor,
         masked: torch.Tensor,
         prompt_states: torch.Tensor | None = None,
+        encoder_ids: Sequence[Sequence[int]] | None = None,
         span_mask: torch.Tensor | None = None,
         separators: torch.Tensor | None = None,
         flow_noise: torch.Tensor | None = None,
@@ -132,11 +153,12 @@ class VDLMForLatentDiffusion(ModelWithEncoder, VDLMGenerationMixin):
         Args:
             latents: [plans, slots, size], zero at pads. There may be several consecutive plans for each prompt.
             masked: [plans, slots], the slots to hide and predict.
+            encoder_ids, prompt_states: In place of `input_ids`: `prompt_ids(prompts)`, and perhaps their token states.
             span_mask: [plans, slots], the slots that hold spans. If given, `latents` are also the targets of a loss.
             separators: [plans, slots, 2], the targets of the separator loss.
             flow_noise: [plans, slots, size + 1] normal draws for a flow head's loss. Default: from torch's generator.
         """
-        prompts = self.planner.read_prompts(*self.prompt_states(input_ids, attention_mask, prompt_states))
+        prompts = self.planner.read_prompts(*self.prompt_states(input_ids, attention_mask, prompt_states, encoder_ids))
         prediction = self.planner(prompts, latents, masked)
         if span_mask is None:
             return VDLMOutput(**prediction._asdict())

@@ -5,19 +5,10 @@ from torch import nn
 from torch.nn import functional as F
 
 from ..attention import additive_mask
+from ..batching import padded_size
+from ..positions import end_positions, neighbour_layer, position_layer, with_neighbours
 from .configuration import VDLMConfig
 from .layers import SelfAttention, normalize
-
-POSITION_FREQUENCIES = 32
-NEIGHBOURHOOD = 9
-# Few distinct lengths mean few kernels to compile or look up.
-LENGTH_MULTIPLE = 8
-
-
-def position_features(length: int, device: torch.device) -> torch.Tensor:
-    frequencies = 2 * 4000 ** (-torch.arange(POSITION_FREQUENCIES, device=device) / POSITION_FREQUENCIES)
-    angles = torch.arange(length, device=device)[:, None] * frequencies
-    return torch.cat([angles.sin(), angles.cos()], -1)
 
 
 class PromptReader(nn.Module):
@@ -37,8 +28,11 @@ class PromptReader(nn.Module):
         self.register_buffer("scale", torch.ones(size))
         self.dropout = nn.Dropout(config.prompt_dropout)
         self.in_proj = nn.Linear(size, width)
-        self.from_start, self.from_end = (nn.Linear(2 * POSITION_FREQUENCIES, width, bias=False) for _ in range(2))
-        self.neighbours = nn.Conv2d(width, width, (1, NEIGHBOURHOOD), padding="same", groups=width, bias=False)
+        self.token_proj = (
+            nn.Linear(config.encoder_config.output_size, width, bias=False) if config.prompt_alignment else None
+        )
+        self.from_start, self.from_end = position_layer(width), position_layer(width)
+        self.neighbours = neighbour_layer(width)
         self.layers = nn.ModuleList(SelfAttention(config, rotary=True) for _ in range(config.num_prompt_layers))
 
     @property
@@ -51,20 +45,19 @@ class PromptReader(nn.Module):
         self.mean.copy_(states.mean(0))
         self.scale.copy_(1 / states.std(0, correction=0).clamp(min=0.2 * states.abs().median()))
 
-    def forward(self, states: torch.Tensor, mask: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(
+        self, states: torch.Tensor, mask: torch.Tensor, token_latents: torch.Tensor | None
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Hidden states for right-padded `states`, and the attention bias that hides their padding."""
-        padding = -mask.shape[1] % LENGTH_MULTIPLE
+        padding = padded_size(mask.shape[1]) - mask.shape[1]
         states, mask = F.pad(states, (0, 0, 0, padding)), F.pad(mask.bool(), (0, padding))
         if states.is_meta or not torch.is_autocast_enabled(states.device.type):
             states = states.to(self.from_start.weight.dtype)
         hidden = self.in_proj(self.dropout((states - self.mean.to(states.dtype)) * self.scale.to(states.dtype)))
-        features = position_features(mask.shape[1], mask.device).to(hidden.dtype)
-        to_the_end = mask.sum(1, keepdim=True) - mask.cumsum(1)
-        hidden = (hidden + self.from_start(features) + F.embedding(to_the_end, self.from_end(features))) * mask[
-            ..., None
-        ]
-        # As an image one pixel high with its channels last, the tensor is convolved without being copied.
-        hidden = hidden + self.neighbours(hidden[:, None].permute(0, 3, 1, 2))[:, :, 0].mT
+        if self.token_proj and token_latents is not None:
+            hidden = hidden + F.pad(self.token_proj(self.dropout(token_latents.to(states.dtype))), (0, 0, 0, padding))
+        from_start, from_end = end_positions(self.from_start, self.from_end, mask, hidden.dtype)
+        hidden = with_neighbours(self.neighbours, (hidden + from_start + from_end) * mask[..., None])
         bias = additive_mask(mask)
         for layer in self.layers:
             hidden = hidden + layer(normalize(hidden), bias=bias)

@@ -23,6 +23,7 @@ class Vec2TextConfig(VersionedConfig):
         projection_size: The hidden width of the networks that do so. `None` means the latent's own.
         tie_lm_head: Whether the T5 output layers are their token tables. False for T5 1.1 and Flan-T5.
         corrector_is_trained: While it is not, `invert` runs the hypothesizer alone.
+        reads_context: Inside a planner, the hypothesizer also reads the prompt and the committed spans.
         max_text_tokens: The most tokens that a hypothesis may have, its end token included.
         max_seq_length: A converted corrector's setting of that name, at which `vdlm_hf.vec2text` cuts hypotheses.
         ignore_hypothesis_embedding: Show the corrector the target in place of the hypothesis's embedding.
@@ -44,6 +45,7 @@ class Vec2TextConfig(VersionedConfig):
     projection_size: int | None = None
     tie_lm_head: bool = True
     corrector_is_trained: bool = True
+    reads_context: bool = False
     max_text_tokens: int = 32
     max_seq_length: int | None = None
     ignore_hypothesis_embedding: bool = False

@@ -8,6 +8,7 @@ from transformers import AutoModelForSeq2SeqLM, PreTrainedConfig
 
 from ..base import LibraryModel
 from .configuration import Vec2TextConfig
+from .context import ContextEmbeddings
 
 # The offsets that heads start on. Up to `NEAR`, each offset has a position bias of its own.
 NEIGHBOURS, NEAR, FAR_BIAS = (-1, -2, 1, -3), 7, -8.0
@@ -68,6 +69,7 @@ class Hypothesizer(RendererNetwork):
         super().__init__(config)
         self.t5 = build_t5(config.hypothesizer_config, config.tie_lm_head)
         self.target = LatentToTokens(config, config.hypothesizer_repeat_tokens, self.t5.config.d_model)
+        self.context = ContextEmbeddings(config) if config.reads_context else None
         self.post_init()
 
     def forward(self, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
 from ..encoder.tokenization import excerpt
@@ -13,6 +13,9 @@ SPACE = "▁"
 PAD, END = "<pad>", "</s>"
 # Those two special tokens, and every byte.
 SMALLEST_VOCABULARY = 258
+# A word with its space, a digit with its space, or one other character with the space on either side that is left.
+COPYABLE_PIECE = r" ?[\p{L}\p{M}]+| ?\p{N}| ?[^ \p{L}\p{M}\p{N}](?: (?= ))?| "
+AFTER_SYMBOL, BEFORE_WORD = r"(?<=[^ \p{L}\p{M}\p{N}])", r"(?= *[\p{L}\p{N}])"
 
 
 def _wrap(backend: Tokenizer, pad: str, end: str) -> Any:
@@ -28,10 +31,31 @@ def _wrap(backend: Tokenizer, pad: str, end: str) -> Any:
     )
 
 
-def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Any:
-    """A byte-level BPE, which can write any text."""
+def train_tokenizer(texts: Iterable[str], vocab_size: int, for_copying: bool = False) -> Any:
+    """A byte-level BPE, which can write any text.
+
+    `for_copying` gives a word or a number the same tokens wherever it stands, and each digit a token of its own.
+    """
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    if for_copying:
+        # One space is added at the start and wherever a word follows a symbol, and decoding takes it away again.
+        backend.normalizer = normalizers.Sequence(
+            [normalizers.Replace(Regex(AFTER_SYMBOL + BEFORE_WORD), " "), normalizers.Prepend(" ")]
+        )
+        backend.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                pre_tokenizers.Split(Regex(COPYABLE_PIECE), "isolated"),
+                pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+            ]
+        )
+        backend.decoder = decoders.Sequence(
+            [
+                decoders.ByteLevel(),
+                decoders.Strip(" ", 1),
+                decoders.Replace(Regex(f"{AFTER_SYMBOL} {BEFORE_WORD}"), ""),
+            ]
+        )
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
         min_frequency=2,

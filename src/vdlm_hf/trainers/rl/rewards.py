@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...data.encoded import AnsweredPrompts
-from ...models.vdlm.generation import joined
+from ...models.vdlm.outputs import joined
 from ...models.vdlm.sampling import Plan
 from .answers import AnswerKey
 from .rollout import last_slot
@@ -44,7 +44,9 @@ class Rewards:
     ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         """What to maximise for each plan, NaN if nothing applies; and each function's own rewards, to report."""
         inputs = extras | data.columns_of(rows) | {"latents": plan.latents, "span_mask": plan.span_mask}
-        rendered = self._render(plan, data.conversational) if self.uses_text else {}
+        rendered = (
+            self._render(plan, [data.prompts[row] for row in rows], data.conversational) if self.uses_text else {}
+        )
         objectives, reported = [], {}
         for number, function in enumerate(self.functions):
             if isinstance(function, str):
@@ -65,11 +67,10 @@ class Rewards:
         total = (torch.where(applies, stacked, 0) * stacked.new_tensor(self.weights)).sum(1)
         return torch.where(applies.any(1), total, torch.nan)
 
-    def _render(self, plan: Plan, as_messages: bool) -> dict[str, Any]:
-        model, latents = self.model, plan.latents.detach()[plan.span_mask]
-        spans = iter(model.renderer.invert(latents, **model.generation_config.rendering).texts)
-        steps = [[next(spans) for _ in range(count)] for count in plan.span_mask.sum(1).tolist()]
-        texts = joined(steps, plan, model.config.separators)
+    def _render(self, plan: Plan, prompts: list[str], as_messages: bool) -> dict[str, Any]:
+        model = self.model
+        steps = model.render(prompts, plan.latents.detach(), plan.span_mask)
+        texts = joined(steps, plan.separators, model.config.separators)
         ids = model.renderer.tokenizer(texts, verbose=False).input_ids
         completions = [[{"role": "assistant", "content": text}] for text in texts] if as_messages else texts
         return {"completions": completions, "completion_steps": steps, "completion_ids": ids}

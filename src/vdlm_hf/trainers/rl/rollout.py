@@ -94,7 +94,7 @@ def roll_out(
 
     order_draws = draws.repeated(group_size)
     steps = fill(predict, plan, order=settings.order, num_steps=settings.num_steps, draws=order_draws, commit=commit)
-    return Rollout(steps, sigmas)
+    return Rollout(list(steps), sigmas)
 
 
 def scored_steps(rollout: Rollout, shrink: int) -> tuple[torch.Tensor, torch.Tensor]:

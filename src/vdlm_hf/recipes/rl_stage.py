@@ -9,10 +9,10 @@ from datasets import Dataset
 from ..data.answered import inferred_template, read_answers
 from ..data.examples import Example, read_examples, read_prompts
 from ..evaluation.scoring import score
-from .rl.answers import UnlikeAnswersError
-from .tracerl import LatentTraceRLTrainer
-from .tracerl_arguments import LatentTraceRLTrainingArguments
-from .whole_run_options import WholeRunOptions
+from ..trainers.rl.answers import UnlikeAnswersError
+from ..trainers.tracerl import LatentTraceRLTrainer
+from ..trainers.tracerl_arguments import LatentTraceRLTrainingArguments
+from .options import RecipeOptions
 
 # The planner has already learnt these rows' solutions, so a short stage gets what there is to get.
 DEFAULT_STEPS = 200
@@ -22,9 +22,11 @@ GUARDED_SCORES = ("answer_accuracy", "exact_match")
 class RLStage:
     """Checks the answers when it is made, before any training. `obstacle` says why it will not run, if it will not."""
 
-    def __init__(self, options: WholeRunOptions, rows: Dataset, bounds: tuple[int, int], folder: str) -> None:
+    def __init__(self, options: RecipeOptions, rows: Dataset, bounds: tuple[int, int], folder: str) -> None:
         self.options, template = options, None
         self.obstacle = "rl_steps is 0" if options.rl_steps == 0 else None
+        if options.planner_steps == 0 and options.rl_steps is None:
+            self.obstacle = "planner_steps is 0"
         try:
             template = None if self.obstacle else _answer_template(rows, options.answer_template, bounds)
         except ValueError as error:

@@ -5,16 +5,20 @@ from typing import Any
 
 from ..data.sources import DataOptions
 from ..options import option
-from .options import EncoderOptions, PlannerOptions, RendererOptions
+from ..trainers.options import EncoderOptions, PlannerOptions, RendererOptions
 
 
 @dataclass(kw_only=True)
-class WholeRunOptions(RendererOptions, PlannerOptions, EncoderOptions, DataOptions):
+class RecipeOptions(RendererOptions, PlannerOptions, EncoderOptions, DataOptions):
     output_dir: str = field(metadata={"help": "Ends as a loadable model. The same command continues a stopped run."})
     model_name_or_path: str | None = option(None, "A planner or renderer to continue from.")
     renderer_name_or_path: str | None = option(None, "A renderer for that planner, in place of its own.")
-    max_steps: int | None = option(None, "Steps for each stage that has no number of its own. Default: from the data.")
-    planner_steps: int | None = option(None, "Steps for the planner.")
+    max_steps: int | None = option(
+        None, "Steps for each stage that has no number of its own. Default: until held-out rows stop improving."
+    )
+    planner_steps: int | None = option(
+        None, "Steps for the planner. 0 keeps a trained one, and trains a renderer alone."
+    )
     renderer_steps: int | None = option(None, "Steps for the renderer. 0 keeps a trained one as it is.")
     rl_steps: int | None = option(None, "Steps of latent RL, for data with an `answer` column. 0 skips it.")
     learning_rate: float | None = option(None, "The planner's peak rate.")
@@ -30,10 +34,15 @@ class WholeRunOptions(RendererOptions, PlannerOptions, EncoderOptions, DataOptio
     disable_tqdm: bool = option(False, "Print log lines instead of progress bars.")
 
     def __post_init__(self) -> None:
-        lowest = {"max_steps": 1, "planner_steps": 1, "renderer_steps": 0, "rl_steps": 0}
+        lowest = {"max_steps": 1, "planner_steps": 0, "renderer_steps": 0, "rl_steps": 0}
         for name, minimum in lowest.items():
             if (value := getattr(self, name)) is not None and value < minimum:
                 raise ValueError(f"`{name}` must be at least {minimum}, but is {value}.")
+        if self.planner_steps == 0:
+            if unused := [f.name for f in fields(PlannerOptions) if getattr(self, f.name) != f.default]:
+                raise ValueError(f"`{unused[0]}` is for training a planner. Leave it out, or raise `planner_steps`.")
+            if self.learning_rate is not None:
+                raise ValueError("`learning_rate` is the planner's. For the renderer, set `renderer_learning_rate`.")
 
     def for_stage(self, arguments_class: Any, folder: str, steps: int | None, **own: Any) -> Any:
         """A stage's training arguments: these options where the names agree, then `own`. `None` keeps a default."""

@@ -4,6 +4,7 @@ import os
 import sys
 from dataclasses import asdict
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 from datasets import Dataset
@@ -18,25 +19,31 @@ from ..models.loading import renderer_of
 from ..models.vdlm import VDLMForLatentDiffusion
 from ..options import given
 from ..report import write_training_report
-from .base import last_finished_checkpoint
-from .planner import PlannerTrainer, PlannerTrainingArguments
-from .progress import StageProgress
-from .renderer import RendererTrainer, RendererTrainingArguments
+from ..trainers.base import last_finished_checkpoint
+from ..trainers.latent import LatentTrainer
+from ..trainers.planner import PlannerTrainer, PlannerTrainingArguments
+from ..trainers.progress import StageProgress
+from ..trainers.renderer import RendererTrainer
+from ..trainers.renderer_arguments import RendererTrainingArguments
+from ..trainers.starting import load_if_ours, span_bounds
+from .options import RecipeOptions
+from .rl_stage import RLStage
 from .run_folder import REPORT, RunFolder
-from .starting import load_if_ours, span_bounds
-from .whole_run_options import WholeRunOptions
-from .whole_run_rl import RLStage
 
 # Shares of the distinct prompts, and their caps. Development rows choose settings; evaluation rows never do.
 EVALUATION_SHARE, MOST_EVALUATION_PROMPTS = 0.1, 1000
 DEVELOPMENT_SHARE, MOST_DEVELOPMENT_PROMPTS = 0.04, 300
 # Where things are kept and shown has no bearing on which run this is. The data counts by its content.
 INCIDENTAL_OPTIONS = {"output_dir", "cache_dir", "dataset_name", "eval_dataset_name", "save_steps", "disable_tqdm"}
-CARD_SETTINGS = ("max_steps", "learning_rate", "per_device_train_batch_size", "use_muon", "bf16", "seed")
+NEW_RENDERER_OPTIONS = (
+    *("renderer_context", "renderer_backbone", "repeat_tokens"),
+    *("renderer_hidden_size", "renderer_num_layers", "renderer_vocab_size"),
+)
+CARD_SETTINGS = ("learning_rate", "per_device_train_batch_size", "use_muon", "bf16", "seed")
 
 
-class WholeRun:
-    def __init__(self, options: WholeRunOptions) -> None:
+class TrainingRecipe:
+    def __init__(self, options: RecipeOptions) -> None:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise ValueError("`vdlm train` runs as one process. For several, launch the scripts in examples/.")
         self.options = options
@@ -83,7 +90,7 @@ class WholeRun:
         # Making training arguments resets accelerate's state, so every stage's are made before any trainer.
         rl_stage = RLStage(self.options, self.given_rows, bounds, str(self.folder.work / "tracerl"))
         stages = self._prepare_stages(start)
-        model = stages["planner"].model
+        model = stages["planner"].model if "planner" in stages else start
         evaluation, development = (
             scorable(read_examples(rows, *bounds), model.config.num_slots) if rows else []
             for rows in (self.evaluation_rows, self.development_rows)
@@ -99,10 +106,11 @@ class WholeRun:
             _say("Latent RL " + (rl_outcome := rl_stage.run(model, self.train_rows, development, self._train)))
             _say(f"Generating for {len(evaluation)} of {len(self.evaluation_rows)} evaluation rows")
             scores, predictions = score(model, evaluation)
-            facts = {
-                "train_rows": len(self.train_rows),
-                "indistinguishable_spans": stages["planner"].indistinguishable,
-            }
+            if (task := self.options.generated_task) and task.verify and not self.options.eval_dataset_name:
+                scores["verified"] = mean(task.verify(row["prompt"], row["text"]) for row in predictions)
+            facts = {"train_rows": len(self.train_rows)}
+            if "planner" in stages:
+                facts["indistinguishable_spans"] = stages["planner"].indistinguishable
             metrics = {**scores, "eval_rows": len(evaluation), **facts, "rl_stage": rl_outcome}
             self._save(model, scores | {"eval_rows": len(evaluation)}, facts | {"rl_stage": rl_outcome}, predictions)
             self.folder.finish(metrics, predictions)
@@ -125,12 +133,23 @@ class WholeRun:
             options.renderer_steps,
             learning_rate=options.renderer_learning_rate,
         )
-        planner = PlannerTrainer(start, planner_args, self.train_rows)
+        stages: dict[str, LatentTrainer] = {}
+        model = start
+        if options.planner_steps != 0:
+            stages["planner"] = PlannerTrainer(start, planner_args, self.train_rows)
+            model = stages["planner"].model
+        elif not isinstance(start, VDLMForLatentDiffusion):
+            raise ValueError("--planner_steps 0 needs a trained planner. Name one with --model_name_or_path.")
+        elif given(options, *NEW_RENDERER_OPTIONS) and not options.renderer_name_or_path:
+            _say("Training a new renderer, since options describe one")
+            model.detach_renderer()
         if options.renderer_steps != 0:
-            return {"planner": planner, "renderer": RendererTrainer(planner.model, renderer_args, self.train_rows)}
-        if planner.model.renderer is None:
+            stages["renderer"] = RendererTrainer(model, renderer_args, self.train_rows)
+        elif model.renderer is None:
             raise ValueError("--renderer_steps 0 needs a trained renderer. Name one with --renderer_name_or_path.")
-        return {"planner": planner}
+        for trainer in stages.values() if self.development_rows else ():
+            trainer.learn_from_held_out(self.development_rows)
+        return stages
 
     def _starting_model(self) -> Any:
         start = load_if_ours(self.options.model_name_or_path, self.options)
@@ -153,7 +172,8 @@ class WholeRun:
         trainer.train(resume_from_checkpoint=checkpoint)
         # Scores are those of the model as it will load: without the trainer's mixed precision.
         trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False).eval()
-        self.histories[name], self.settings[name] = trainer.state.log_history, given(trainer.args, *CARD_SETTINGS)
+        self.histories[name] = trainer.state.log_history
+        self.settings[name] = {"steps": trainer.state.global_step} | given(trainer.args, *CARD_SETTINGS)
 
 
 def _select(rows: Dataset, indices: list[int]) -> Dataset:

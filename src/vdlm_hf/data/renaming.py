@@ -1,0 +1,61 @@
+"""New names for the words that a completion only ever copies from its prompt.
+
+A model that sees the same few names learns them by heart, and cannot copy a new one. This needs no list of names.
+"""
+
+import random
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from .examples import Example
+
+# Digits are left alone, since a task may compute with them.
+WORD = re.compile(r"[^\W\d_]{2,}")
+# A word counts as copied if the prompt has it in at least this share of the rows whose completions have it.
+COPIED_SHARE = 0.9
+# A word that is in more of the prompts than this is part of their wording.
+WORDING_SHARE = 0.3
+TRIES = 4
+
+
+class Renamer:
+    """In `share` of the rows, replaces copied words, alike in prompt and spans, with words that the data lacks."""
+
+    def __init__(self, examples: Sequence[Example], share: float) -> None:
+        self.share = share
+        prompted, written, copied = Counter[str](), Counter[str](), Counter[str]()
+        for example in examples:
+            prompt, target = (
+                dict.fromkeys(WORD.findall(text)) for text in (example.prompt or "", str(example.target))
+            )
+            prompted.update(list(prompt))
+            written.update(list(target))
+            copied.update(word for word in target if word in prompt)
+        self.known = {word.lower() for word in prompted.keys() | written.keys()}
+        self.words = [
+            word
+            for word, count in copied.items()
+            if count >= COPIED_SHARE * written[word] and prompted[word] <= WORDING_SHARE * len(examples)
+        ]
+        self.copied, self.endings = set(self.words), sorted(self.known)
+
+    def _new_word(self, old: str, rng: random.Random) -> str:
+        """One word's start and another's end, in the case of `old`."""
+        for _ in range(TRIES):
+            first, second = rng.choice(self.words), rng.choice(self.endings)
+            word = (first[: rng.randint(1, len(first))] + second[rng.randrange(len(second)) :]).lower()
+            if word not in self.known:
+                return word.upper() if old.isupper() else word.capitalize() if old[0].isupper() else word
+        return old
+
+    def __call__(self, example: Example, visit: int) -> list[str] | None:
+        """The prompt and each span, renamed for this visit. `None` if they stay as they are."""
+        prompt, rng = example.prompt or "", random.Random(f"{visit} {example.prompt}")
+        if not self.words or rng.random() >= self.share:
+            return None
+        shared = self.copied.intersection(WORD.findall(prompt)).intersection(WORD.findall(str(example.target)))
+        rate = rng.random()
+        new = {word: self._new_word(word, rng) for word in sorted(shared) if rng.random() < rate}
+        texts = (prompt, *example.target.spans)
+        return [WORD.sub(lambda found: new.get(found[0], found[0]), text) for text in texts] if new else None

@@ -1,0 +1,1 @@
+"""`vdlm train`: every stage in turn, from rows to a scored model in its folder."""
