@@ -36,14 +36,29 @@ def rows_file(tmp_path_factory):
     return str(path)
 
 
+def train(folder, rows_file, *settings):
+    run = {"dataset_name": rows_file, "output_dir": folder, "rl_steps": 0}
+    assert vdlm_command.main(["train", *tiny.as_flags(run, tiny.RENDERER, tiny.QUIET, *settings)]) == 0
+    return folder
+
+
 @pytest.fixture(scope="session")
 def trained_folder(tmp_path_factory, encoder_folder, rows_file):
-    """What `vdlm train` makes of `tiny.colour_rows`: a planner with its renderer."""
-    folder = tmp_path_factory.mktemp("trained") / "model"
-    run = {"dataset_name": rows_file, "encoder": encoder_folder, "output_dir": folder}
-    steps = {"planner_steps": 150, "renderer_steps": 200, "rl_steps": 0}
-    assert vdlm_command.main(["train", *tiny.as_flags(run, steps, tiny.PLANNER, tiny.RENDERER, tiny.QUIET)]) == 0
-    return folder
+    """What `vdlm train` makes of `tiny.colour_rows`: a planner, with a renderer that reads its context."""
+    settings = {"encoder": encoder_folder, "planner_steps": 150, "renderer_steps": 400}
+    return train(tmp_path_factory.mktemp("trained") / "model", rows_file, settings, tiny.PLANNER)
+
+
+@pytest.fixture(scope="session")
+def latent_only_folder(tmp_path_factory, trained_folder, rows_file):
+    """The same planner with the paper's renderer."""
+    settings = {"model_name_or_path": trained_folder, "planner_steps": 0, "renderer_steps": 200}
+    return train(tmp_path_factory.mktemp("latent_only") / "model", rows_file, settings, {"renderer_context": False})
+
+
+@pytest.fixture
+def latent_only(latent_only_folder):
+    return AutoModel.from_pretrained(latent_only_folder)
 
 
 @pytest.fixture

@@ -16,12 +16,12 @@ RED, BLUE = "The answer is red.", "The answer is blue."
 
 
 @pytest.fixture(scope="module")
-def sampling_folder(trained_folder, tmp_path_factory):
+def sampling_folder(latent_only_folder, tmp_path_factory):
     """The trained planner with a flow head added: one prompt has two answers, three to one, and another has one."""
     pairs = [(OPEN, RED)] * 3 + [(OPEN, BLUE)] + [(CLOSED, "The answer is pink.")] * 2
     folder = tmp_path_factory.mktemp("flow")
     args = PlannerTrainingArguments(str(folder), max_steps=300, flow_head=True, save_strategy="no", **tiny.QUIET)
-    trainer = PlannerTrainer(str(trained_folder), args, [{"prompt": p, "completion": c} for p, c in pairs] * 16)
+    trainer = PlannerTrainer(str(latent_only_folder), args, [{"prompt": p, "completion": c} for p, c in pairs] * 16)
     trainer.train()
     trainer.save_model()
     return folder
@@ -99,6 +99,6 @@ def test_the_pipeline_and_the_command_give_several_samples(sampler, sampling_fol
         ({"num_return_sequences": 2}, "one text"),
     ],
 )
-def test_sampling_that_cannot_work_is_refused(model, options, message):
+def test_sampling_that_cannot_work_is_refused(latent_only, options, message):
     with pytest.raises(ValueError, match=message):
-        model.generate(OPEN, **options)
+        latent_only.generate(OPEN, **options)

@@ -25,8 +25,12 @@ def reads(call, inputs):
 
 
 @pytest.mark.parametrize("settings", [{}, {"anchor": False, "output_trace": True}, {"sequence_beam_width": 2}])
-def test_planning_and_rendering(model, settings):
+@pytest.mark.parametrize("kind", ["model", "latent_only"])
+def test_planning_and_rendering(request, kind, settings):
+    model = request.getfixturevalue(kind)
     prompts = list(dict.fromkeys(row["prompt"] for row in tiny.colour_rows()))[:4]
+    # A token's own latent is computed when it is first met.
+    model.generate(prompts)
     few, many = (reads(lambda rows: model.generate(rows, **settings), prompts * copies) for copies in (1, 16))
     assert 0 < many == few
 

@@ -73,7 +73,7 @@ def test_any_predictions_give_a_finished_plan_without_gaps(seed, slots, num_step
         shapes = [(5, slots, 2), (5, slots), (5, slots, 2, 3), (5, slots), (5, slots, 4)]
         return SlotPrediction(*(5 * torch.randn(shape, generator=generator) for shape in shapes))
 
-    steps = fill(
+    (*steps,) = fill(
         predict,
         Plan.blank(5, slots, 2, "cpu"),
         order=order,
@@ -134,7 +134,8 @@ def test_a_format_1_checkpoint_gives_its_stored_output():
     output = AutoModel.from_pretrained(STORED, dtype="float32").generate(expected["prompts"], anchor=False)
     assert output.texts == expected["texts"]
     torch.testing.assert_close(output.latents[:, 0, :4], torch.tensor(expected["latents"]), atol=1e-3, rtol=0)
-    assert AutoConfig.from_pretrained(STORED).format_version == 1
+    assert json.loads((STORED / "config.json").read_text())["format_version"] == 1
+    assert AutoConfig.from_pretrained(STORED).format_version == 2
 
 
 def test_bad_configs():

@@ -59,6 +59,8 @@ def test_accumulation_gives_the_update_of_one_large_batch(build, model, run):
     stage, settings = RUNS[run]
     settings = settings | {"optim": "sgd", "learning_rate": 0.1, "warmup_steps": 0, "max_grad_norm": 0, "max_steps": 2}
     settings.pop("prompt_dropout", None)
+    # Below full trust a row can get its neighbour's latents, so the split would matter.
+    model.renderer.context().trust.fill_(1)
     results = []
     for size, steps in ((32, 1), (8, 4)):
         trainer = build(
@@ -70,7 +72,9 @@ def test_accumulation_gives_the_update_of_one_large_batch(build, model, run):
         )
         start = copy.deepcopy(weights(trainer))
         trainer.train()
-        results.append(torch.cat([(weight - start[name]).flatten() for name, weight in weights(trainer).items()]))
+        results.append(
+            torch.cat([(weight.float() - start[name].float()).flatten() for name, weight in weights(trainer).items()])
+        )
     assert (results[0] - results[1]).norm() < 1e-3 * results[0].norm()
 
 

@@ -55,14 +55,16 @@ def test_a_planner_that_knows_nothing_of_the_data_gives_no_guesses(model):
     assert not len(planner_guesses(model.cpu(), read_examples(rows, 4, 160), LiveEncoding(model.encoder), lambda b: b))
 
 
-def test_a_prompt_that_the_planner_cannot_read_names_the_way_out(build, model):
+def test_a_prompt_that_the_planner_cannot_read_names_the_way_out(build, latent_only):
+    model = latent_only
     model.config.max_prompt_tokens = 3
     with pytest.raises(ValueError, match="--guess_share 0"):
         build("renderer", model).train()
 
 
 @pytest.mark.parametrize(("share", "right"), [(0.0, False), (0.9, True)])
-def test_guesses_teach_a_renderer_its_planners_habits(build, model, share, right):
+def test_guesses_teach_a_renderer_its_planners_habits(build, latent_only, share, right):
+    model = latent_only
     # The planner is sure of red here, and the data says pink.
     rows = [
         row | {"completion": row["completion"].replace("red", "pink")}

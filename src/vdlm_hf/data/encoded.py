@@ -1,5 +1,6 @@
 """Encoded examples, and the batches made from them."""
 
+import random
 from collections import UserList
 from collections.abc import Sequence
 from typing import Any
@@ -102,8 +103,9 @@ class EncodedSpans(Visits):
 class EncodedPlansInContext(Visits):
     """Whole rows in the renderer's tokens, with their spans' embeddings and what a planner needs of their prompts.
 
-    Each row also gives one of its spans alone, as `EncodedSpans` does. Renaming changes tokens and never embeddings,
-    which also teaches the renderer to take spellings from the prompt.
+    Each row also gives one of its spans alone, as `EncodedSpans` does. Training rows vary in two ways. Renaming
+    changes tokens and not embeddings, so that spellings are taken from the prompt. Substitution puts another row's
+    span in one slot, with its embedding, so that a clear latent wins against the context.
     """
 
     def __init__(
@@ -125,24 +127,31 @@ class EncodedPlansInContext(Visits):
         self.num_slots = planner.config.num_slots if planner else max(map(len, self.span_indices))
         self.span_tokens = [sum(self.spans.lengths[index] for index in indices) for indices in self.span_indices]
         self.renamer: Renamer | None = None
+        self.substituted_share = 0.0
         super().__init__([len(ids) + count for ids, count in zip(self.prompt_ids, self.span_tokens, strict=True)])
 
-    def _ids(self, visit: int) -> list[list[int]]:
-        """The prompt's, then each span's."""
+    def _visit(self, visit: int) -> tuple[list[int], list[list[int]]]:
+        """Which spans the row has at this visit, and the ids of its prompt and of each span."""
         example = self.examples[row := visit % len(self)]
-        if self.renamer and (texts := self.renamer(example, visit)):
-            return encode_texts(self.tokenizer, texts)
-        return [self.prompt_ids[row], *(self.spans.ids[index] for index in self.span_indices[row])]
+        indices, rng = list(self.span_indices[row]), random.Random(f"{visit} {example.prompt}")
+        if rng.random() < self.substituted_share:
+            slot, other = rng.randrange(len(indices)), rng.choice(self.span_indices)
+            indices[slot] = other[-1 if slot == len(indices) - 1 else min(slot, len(other) - 1)]
+        elif self.renamer and (texts := self.renamer(example, rng)):
+            return indices, encode_texts(self.tokenizer, texts)
+        return indices, [self.prompt_ids[row], *(self.spans.ids[index] for index in indices)]
 
     def collate(self, visits: list[int]) -> dict[str, Any]:
-        rows, ids = [visit % len(self) for visit in visits], list(map(self._ids, visits))
-        indices = [self.span_indices[row] for row in rows]
+        rows, (indices, ids) = [visit % len(self) for visit in visits], zip(*map(self._visit, visits), strict=True)
         lone = [own[visit // len(self) % len(own)] for visit, own in zip(visits, indices, strict=True)]
         return self.spans.collate(lone) | {
             "visits": visits,
             "plans": {
                 "embeddings": self.embeddings.stack([index for own in indices for index in own]),
                 "span_mask": length_mask(torch.tensor(list(map(len, indices))), self.num_slots),
+                "substituted": torch.tensor(
+                    [own != self.span_indices[r] for r, own in zip(rows, indices, strict=True)]
+                ),
                 "prompts": self.prompts.collate(rows) if self.prompts else {},
                 "prompt_tokens": pad_ids([prompt for prompt, *_ in ids], 0, CPU),
                 "spans": SpanTokens.from_ids([dict(enumerate(spans)) for _, *spans in ids], self.start_id)._asdict(),

@@ -49,9 +49,9 @@ class Renamer:
                 return word.upper() if old.isupper() else word.capitalize() if old[0].isupper() else word
         return old
 
-    def __call__(self, example: Example, visit: int) -> list[str] | None:
-        """The prompt and each span, renamed for this visit. `None` if they stay as they are."""
-        prompt, rng = example.prompt or "", random.Random(f"{visit} {example.prompt}")
+    def __call__(self, example: Example, rng: random.Random) -> list[str] | None:
+        """The prompt and each span, renamed. `None` if they stay as they are."""
+        prompt = example.prompt or ""
         if not self.words or rng.random() >= self.share:
             return None
         shared = self.copied.intersection(WORD.findall(prompt)).intersection(WORD.findall(str(example.target)))

@@ -77,7 +77,7 @@ class PlanInputs:
 
     @torch.no_grad()
     def predict(self, batch: Batch, latents: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
-        if self.planner is None or not self.guess_share:
+        if self.planner is None:
             return latents
         with evaluation_mode(self.planner.planner):
             return predicted_latents(self.planner, batch, latents, steps)
@@ -90,7 +90,8 @@ class PlanInputs:
         latents = self.predict(batch, clean, steps)
         if self.renderer.training:
             guessed, misleading = draws.uniform(2, 1, 1).to(clean.device).unbind(1)
-            guessed, misleading = guessed < self.guess_share, misleading >= trust
+            guessed = (guessed < self.guess_share) & ~batch["substituted"][:, None, None]
+            misleading = misleading >= trust
             latents = latents.where(guessed, clean)
             latents = self.blur(latents, draws, (latents - clean).square().mean(2, keepdim=True))
             # As far as the planner only knows its training rows by heart, a row gets its neighbour's prediction.

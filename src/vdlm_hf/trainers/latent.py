@@ -32,8 +32,8 @@ class LatentTrainer(StageTrainer):
     args: Any
     held_out: Any = None
     plateau: StopAtPlateau | None = None
-    # The held-out error at which a stage has nothing left to learn, and the relative gain that is worth going on for.
-    solved_error, least_gain = 0.002, 0.02
+    # The held-out error from which lowering the rate does the rest, and the relative gain that is worth going on for.
+    solved_error, least_gain = 0.02, 0.02
 
     def __init__(
         self, model: Any, args: Any, train_rows: Any, examples: Any, eval_rows: Any, peft_config: Any, **kwargs: Any

@@ -63,7 +63,7 @@ class RendererOptions:
     noise_level: float = option(0.8, "The highest latent noise, in standard deviations of the latents.")
     guess_share: float | None = option(
         None,
-        "The share of targets that are a planner's own predictions. Default: 0.5, or 0.9 in context.",
+        "The share of targets that are a planner's own predictions. Default: 0.5, or 0.95 in context.",
     )
     renamed_share: float | None = option(
         None, "With `renderer_context`: the share of rows whose copied words get new names. Default: 0.5."

@@ -36,6 +36,7 @@ from .starting import damped_occurrences, load_if_ours, span_bounds
 SPANS_FOR_STATISTICS, ROWS_FOR_TRUST = 4096, 1024
 # Every few steps each row also gives a span to write from its latent alone, so that `invert` keeps working.
 STEPS_PER_INVERSION = 6
+SUBSTITUTED_SHARE = 0.1
 # Muon's steps have one size, but T5's tables and norms start at unit scale, and its queries far below other matrices.
 SCRATCH_RATE_FACTORS = {r"(shared|relative_attention_bias|layer_norm|slot_bias)\.weight": 8.0, r"\.q\.weight": 0.2}
 # A pretrained T5's token table is some twenty times as large as its other weights.
@@ -82,6 +83,7 @@ class RendererTrainer(LatentTrainer):
         count = len(examples if renderer.reads_context else damped_occurrences(examples))
         characters = sum(len(example.prompt or "") + len(str(example.target)) for example in examples)
         args = args.completed_for(renderer, train_dataset, count, characters / len(examples))
+        self.guessing_planner = self.planner if args.guess_share else None
         super().__init__(renderer, args, train_dataset, examples, eval_dataset, peft_config, **kwargs)
 
         data = self.sample
@@ -92,8 +94,10 @@ class RendererTrainer(LatentTrainer):
         if renderer.reads_context:
             self.mean_plan_tokens = sum(data.span_tokens) / len(data)
             self.mean_tokens = sum(data.span_tokens) / len(data.occurrences)
-            data.renamer = Renamer(examples, args.renamed_share)
-            self.plan_inputs = PlanInputs(renderer, self.planner, args.guess_share if self.planner else 0, self._blur)
+            data.renamer, data.substituted_share = Renamer(examples, args.renamed_share), SUBSTITUTED_SHARE
+            self.plan_inputs = PlanInputs(
+                renderer, self.guessing_planner, args.guess_share if self.planner else 0, self._blur
+            )
         # A planner's prediction for each occurrence of a span. Splices come last, and have none.
         self.guesses = latents[:0].cpu()
         self.wants_guesses = args.guess_share and args.paper_noise is None and not is_stream(train_dataset)
@@ -125,15 +129,15 @@ class RendererTrainer(LatentTrainer):
 
     def encode(self, examples: list[Example], encoding: Encoding) -> EncodedSpans | EncodedPlansInContext:
         if self.base_model.reads_context:
-            return EncodedPlansInContext(examples, self.base_model, self.planner, encoding)
+            return EncodedPlansInContext(examples, self.base_model, self.guessing_planner, encoding)
         spans, tokenizer = distinct_spans(examples), self.base_model.tokenizer
         return EncodedSpans(spans, damped_occurrences(examples), tokenizer, encoding)
 
     def encode_streamed_batch(self, examples: list[Example]) -> dict[str, Any]:
         model, spans, rows = self.base_model, [e.target.spans[0] for e in examples], list(range(len(examples)))
         if model.reads_context:
-            data = EncodedPlansInContext(examples, model, self.planner, LiveEncoding(model.encoder))
-            data.renamer = self.sample.renamer
+            data = EncodedPlansInContext(examples, model, self.guessing_planner, LiveEncoding(model.encoder))
+            data.renamer, data.substituted_share = self.sample.renamer, SUBSTITUTED_SHARE
             return data.collate(rows)
         return EncodedSpans(spans, rows, model.tokenizer, LiveEncoding(model.encoder)).collate(rows)
 

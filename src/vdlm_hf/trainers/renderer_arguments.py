@@ -12,7 +12,7 @@ from .options import RendererOptions
 from .sizing import REFERENCE_BATCH_SIZE, context_steps
 
 LATENT_ONLY_DEFAULTS = {"corrector_share": 0.2, "guess_share": 0.5}
-CONTEXT_DEFAULTS = {"corrector_share": 0.0, "guess_share": 0.9, "renamed_share": 0.5}
+CONTEXT_DEFAULTS = {"corrector_share": 0.0, "guess_share": 0.95, "renamed_share": 0.5}
 # Whole rows in a batch.
 CONTEXT_BATCH_SIZE, PRETRAINED_CONTEXT_BATCH_SIZE = 32, 16
 

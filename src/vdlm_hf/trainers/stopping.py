@@ -8,7 +8,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 LOSS, ERROR = "development_loss", "development_error"
 # The rate falls to zero over this share of the steps before it, which is where much of the gain comes from.
-DECAY_SHARE = 0.4
+DECAY_SHARE, LEAST_DECAY_INTERVALS = 0.4, 2
 # The latest part of the run, which must beat all before it.
 RECENT_SHARE, LEAST_RECENT_CHECKS = 0.35, 3
 
@@ -61,7 +61,8 @@ class StopAtPlateau(TrainerCallback):
             checks, step = [Check(log[LOSS], log[ERROR]) for log in logs], logs[-1]["step"]
             is_flat = step >= self.least_steps and has_converged(checks, self.least_gain)
             if is_flat or checks[-1].error <= self.solved:
-                self.decay_start, self.end = step, step + max(1, round(DECAY_SHARE * step))
+                decay = max(LEAST_DECAY_INTERVALS * self.interval, round(DECAY_SHARE * step))
+                self.decay_start, self.end = step, min(step + decay, self.most_steps)
         state.max_steps = self.end
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:

@@ -62,6 +62,8 @@ def write_spans(
         # An ended hypothesis stays as one candidate, at no cost.
         stays = torch.where(torch.arange(width, device=device) == 0, 0.0, -torch.inf)
         totals, lengths = totals[..., None] + torch.where(ended[..., None], stays, gains), lengths + ~ended
+        if position == t5.max_tokens - 1:
+            totals = totals.where(ended[..., None] | (tokens == t5.end_id), -torch.inf)
         if width > 1:
             best = (totals / lengths.clamp(min=1)[..., None]).view(len(rows), -1, width**2).topk(width).indices
             best = (best + width**2 * torch.arange(lanes // width, device=device)[:, None]).flatten(1)
@@ -72,8 +74,8 @@ def write_spans(
         ids, ended = torch.cat([ids, tokens[..., None]], 2), ended | (tokens == t5.end_id)
         done = ended.all(1) | (position == t5.max_tokens - 1)
         if int((~done).sum()) <= DROP_AT_SHARE * len(rows):
-            scores, counts = totals.masked_fill(~ended, -torch.inf), lengths - ended.long()
-            leaders = (part[done, ::width].tolist() for part in (slots, ids[..., RECENT_TOKENS:], counts, scores))
+            counts = lengths - ended.long()
+            leaders = (part[done, ::width].tolist() for part in (slots, ids[..., RECENT_TOKENS:], counts, totals))
             for row, *parts in zip(rows[done].tolist(), *leaders, strict=True):
                 for slot, written, count, score in zip(*parts, strict=True):
                     drafts[row, slot] = Draft([*written[:count], t5.end_id], score)

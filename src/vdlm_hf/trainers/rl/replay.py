@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from ...models.vdlm.denoiser import PromptMemory, SlotPrediction
-from ...models.vdlm.layers import KeysAndValues
 
 
 def replay(denoiser: Any, prompts: PromptMemory, latents: torch.Tensor, masked: torch.Tensor) -> SlotPrediction:
@@ -19,8 +18,7 @@ def replay(denoiser: Any, prompts: PromptMemory, latents: torch.Tensor, masked: 
     parts = [part.repeat_interleave(size, 0) for part in _predict(denoiser, prompts, latents[::size], masked[::size])]
     if diverged.any():
         plans = diverged.repeat_interleave(size)
-        layers = [KeysAndValues(keys[diverged], values[diverged]) for keys, values in prompts.layers]
-        own = _predict(denoiser, PromptMemory(layers, prompts.bias[diverged]), latents[plans], masked[plans])
+        own = _predict(denoiser, prompts.selected(diverged), latents[plans], masked[plans])
         parts = [part.index_put((plans,), values) for part, values in zip(parts, own, strict=True)]
     return SlotPrediction(*parts)
 

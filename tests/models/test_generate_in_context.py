@@ -1,0 +1,78 @@
+"""Generation with a trained renderer that reads its context."""
+
+import pytest
+import tiny
+import torch
+from transformers import AutoTokenizer
+
+from vdlm_hf.models.vdlm.familiarity import FLOOR, PromptFamiliarity
+
+ROWS = tiny.colour_rows()
+PROMPTS = [row["prompt"] for row in ROWS]
+
+
+def test_a_substituted_latent_changes_its_span_and_no_other(model):
+    output = model.generate(PROMPTS)
+    assert model.generate(PROMPTS, latents=output.latents, span_mask=output.span_mask).steps == output.steps
+    latents, last = output.latents.clone(), output.span_mask.sum(1) - 1
+    latents[range(len(ROWS)), last] = model.encoder(["The answer is pink."])
+    steps = model.generate(PROMPTS, latents=latents, span_mask=output.span_mask).steps
+    expected = [[*spans[:-1], "The answer is pink."] for spans in output.steps]
+    assert sum(a == b for a, b in zip(steps, expected, strict=True)) > 0.9 * len(ROWS)
+
+
+@pytest.mark.parametrize("change", [lambda mask: None, lambda mask: ~mask, lambda mask: mask[:1], torch.zeros_like])
+def test_a_plan_that_does_not_fit_is_refused(model, change):
+    output = model.generate(PROMPTS[:2])
+    with pytest.raises(ValueError, match="`span_mask` that is true"):
+        model.generate(PROMPTS[:2], latents=output.latents, span_mask=change(output.span_mask))
+
+
+def test_the_threshold_sets_how_many_spans_a_step_commits(model):
+    prompt = next(prompt for prompt in PROMPTS if " hat" in prompt)
+    for threshold, steps in ((0.0, [0, 0, 0]), (1.0, [0, 1, 2])):
+        (trace,) = model.generate(prompt, order="confidence", threshold=threshold, output_trace=True).trace
+        assert [commitment.step for commitment in trace] == steps
+
+
+def test_a_score_is_at_most_the_product_of_its_spans_probabilities(model):
+    output = model.generate(PROMPTS)
+    products = output.confidences.where(output.span_mask, 1).prod(1).double()
+    assert (output.scores <= products + 1e-6).all() and output.scores.median() > 0.8
+
+
+@pytest.mark.parametrize("kind", ["model", "latent_only"])
+def test_foreign_prompts_score_below_familiar_ones(request, kind):
+    foreign = ["What is the capital of France?", "7 + 9", "", PROMPTS[0] * 3]
+    scores = request.getfixturevalue(kind).generate(foreign + PROMPTS).scores
+    assert ((scores >= 0) & (scores <= 1)).all()
+    assert scores[:4].max() < min(0.25, scores[4:].quantile(0.1))
+
+
+def test_new_tokens_are_familiar_only_where_training_prompts_bring_them_too():
+    fixed, named = PromptFamiliarity(), PromptFamiliarity()
+    fixed.fit([[1, 2, 10 + a, 3, 20 + b] for a in range(8) for b in range(8)])
+    named.fit([[1, 2, 100 + number, 3, 20] for number in range(64)])
+    assert fixed([[1, 2, 10, 3, 21], [1, 2, 999, 3, 20]]).tolist() == pytest.approx([1, FLOOR**2])
+    assert named([[1, 2, 999, 3, 20], [1, 2, 999, 3, 20] * 2]).tolist() == pytest.approx([1, FLOOR**2], abs=FLOOR)
+
+
+def test_samples_need_no_flow_head_and_depend_on_their_seed_alone(model):
+    options = {"do_sample": True, "temperature": 3.0, "num_return_sequences": 4, "seed": 1}
+    texts = model.generate(PROMPTS[:6], **options).texts
+    assert model.planner.flow is None and len(set(texts[:4])) > 1
+    assert model.generate(PROMPTS[5::-1], **options, batch_size=5).texts[-4:] == texts[:4]
+    assert model.generate(PROMPTS[0], **options | {"top_k": 1}).texts == model.generate(PROMPTS[0]).texts * 4
+
+
+def test_a_text_that_is_cut_short_scores_zero(model):
+    whole, cut = model.generate(PROMPTS[0]), model.generate(PROMPTS[0], max_new_tokens=3)
+    assert len(model.renderer.tokenizer.tokenize(cut.texts[0])) == 3 and whole.texts[0].startswith(cut.texts[0])
+    assert cut.scores == 0 < whole.scores == model.generate(PROMPTS[0], max_new_tokens=100).scores
+
+
+def test_input_ids_lose_nothing_that_the_renderer_reads(model, trained_folder):
+    prompts = ["AVA has a red cup 😀.  What colour is it?", PROMPTS[7]]
+    inputs = AutoTokenizer.from_pretrained(trained_folder)(prompts, padding=True, return_tensors="pt")
+    from_ids, from_texts = model.generate(**inputs), model.generate(prompts)
+    assert from_ids.texts == from_texts.texts and from_ids.scores.equal(from_texts.scores)
