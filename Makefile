@@ -13,9 +13,8 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(BIN)/pip install -q -c constraints.txt -e ".[all]"
 	touch $@
 
-# The word problems need far fewer steps than the defaults give 20,000 rows.
 quickstart: $(INSTALLED)
-	$(BIN)/vdlm train --planner_steps 1500 --renderer_steps 600 --output_dir runs/quickstart
+	$(BIN)/vdlm train --output_dir runs/quickstart
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n 2

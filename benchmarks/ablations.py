@@ -117,7 +117,7 @@ class Experiment:
     def renderer(self, space, options):
         def trainer(start, steps, corrector_steps, options):
             args = {"max_steps": steps, "corrector_share": corrector_steps / steps, **self.common, **options}
-            return RendererTrainer(start, RendererTrainingArguments(**args), self.rows)
+            return RendererTrainer(start, RendererTrainingArguments(**args, renderer_context=False), self.rows)
 
         def build():
             if "paper_noise" not in options:

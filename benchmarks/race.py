@@ -52,7 +52,11 @@ def train_vdlm(rows, options, folder):
         common, start = QUIET | {"output_dir": str(folder), "cache_dir": cache}, now()
         args = PlannerTrainingArguments(max_steps=options.planner_steps, **common)
         timed_training(planner := PlannerTrainer(None, args, rows))
-        own = {"max_steps": options.renderer_steps, "corrector_share": options.corrector_share}
+        own = {
+            "max_steps": options.renderer_steps,
+            "corrector_share": options.corrector_share,
+            "renderer_context": False,
+        }
         timed_training(RendererTrainer(planner.model, RendererTrainingArguments(**own, **common), rows))
         seconds = now() - start
     planner.model.save_pretrained(folder)

@@ -1,4 +1,5 @@
 # The paper's renderer (section 3.6, appendix E). Pass the trained planner as --model_name_or_path.
+renderer_context: false
 renderer_backbone: google-t5/t5-large
 encoder_dtype: bfloat16
 repeat_tokens: 16

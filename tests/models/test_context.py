@@ -88,8 +88,7 @@ def drafts(renderer, committed, steps, wanted, max_tokens, **options):
 
 def test_drafts_have_the_probabilities_that_training_gives_them(renderer):
     def forced(logits, rows, slots, position):
-        ids = [[SPANS[row].get(slot, [END]) for slot in own] for row, own in zip(rows, slots.tolist(), strict=True)]
-        return torch.tensor([[span[min(position, len(span) - 1)] for span in own] for own in ids])
+        return torch.tensor([SPANS[row][slot][position] for row, slot in zip(rows, slots.tolist(), strict=True)])
 
     wanted, steps = [[True, False, True], [False, True, False]], [[1, 0, 1], [0, 1, 3]]
     written = drafts(renderer, [{1: SPANS[0][1]}, {0: SPANS[1][0]}], steps, wanted, 10, sample=forced)

@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 from huggingface_hub import EvalResult, ModelCard, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from ..data.tasks import GENERATED_TASKS
 from ..writing import write_atomically
 from .privacy import hub_id, public_settings
 from .stamp import is_edited, stamped, unstamped
@@ -29,6 +30,7 @@ MEANINGS = {
     "answer_accuracy": "Share of rows whose last span is exactly a reference's",
     "exact_match": "Share of rows whose whole text is exactly a reference",
     "bleu": "Lower-cased corpus sacreBLEU, 0 to 100, with references grouped by prompt",
+    "verified": "Share of rows whose text the task's verifier accepts",
     "loss": "The training objective, on the evaluation rows",
 }
 # Runs report these beside their scores. They describe the data or the hardware, not the model.
@@ -100,6 +102,7 @@ def with_metadata(card: str, *, tags: str | list[str] | None = None, **fields: A
 def render_card(model: Any, name: str, run: Run) -> str:
     """The card of one of the three models, or of a PEFT adapter on one."""
     config, adapter = model.config, next(iter(getattr(model, "peft_config", {}).values()), None)
+    run = _with_generated_tasks_titled(run)
     kind, name = config.model_type, " ".join(name.split())
     encoder = getattr(config, "encoder_config", None)
     renderer = config if kind == "vec2text_corrector" else getattr(config, "renderer_config", None)
@@ -145,6 +148,15 @@ def render_card(model: Any, name: str, run: Run) -> str:
         versions={package: version(package) for package in ("vdlm_hf", "transformers", "torch")},
     )
     return stamped(text)
+
+
+def _with_generated_tasks_titled(run: Run) -> Run:
+    """A generated task's name looks like a Hub id, and must not be linked as one."""
+    if run.dataset_name in GENERATED_TASKS:
+        run = replace(run, dataset_name="", dataset_title=f"the generated task {run.dataset_name}")
+    if (task := run.settings.get("eval_dataset_name")) in GENERATED_TASKS:
+        run = replace(run, settings=run.settings | {"eval_dataset_name": f"the generated task {task}"})
+    return run
 
 
 def _scores(metrics: dict[str, Any]) -> dict[str, float]:

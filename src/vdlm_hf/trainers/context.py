@@ -98,7 +98,8 @@ class PlanInputs:
             latents = torch.where(guessed, trust * torch.where(misleading, latents.roll(1, 0), latents), latents)
         else:
             latents = trust * latents
-        return PlansInContext(*batch["prompt_tokens"], SpanTokens(**batch["spans"]), latents, steps)
+        prompt_ids, prompt_mask = batch["prompt_tokens"]
+        return PlansInContext(prompt_ids, prompt_mask, SpanTokens(**batch["spans"]), latents, steps)
 
     def calibrate_trust(self, known: Iterable[Batch], held_out: Iterable[Batch]) -> None:
         """Set how far the renderer relies on predictions, by how much worse they are for rows the planner never saw.

@@ -90,7 +90,8 @@ class LatentTrainer(StageTrainer):
         @torch.no_grad()
         def measure() -> Check:
             with evaluation_mode(self.model), self.accelerator.autocast():
-                loss, error, spans = sum(self.development_figures(self._prepare_input(b)) for b in batches).tolist()
+                figures = [self.development_figures(self._prepare_input(batch)) for batch in batches]
+            loss, error, spans = torch.stack(figures).sum(0).tolist()
             return Check(loss / spans, error / spans)
 
         steps = args.max_steps

@@ -94,9 +94,9 @@ class RendererTrainer(LatentTrainer):
         if renderer.reads_context:
             self.mean_plan_tokens = sum(data.span_tokens) / len(data)
             self.mean_tokens = sum(data.span_tokens) / len(data.occurrences)
-            data.renamer, data.substituted_share = Renamer(examples, args.renamed_share), SUBSTITUTED_SHARE
+            data.renamer, data.substituted_share = Renamer(examples, self.args.renamed_share), SUBSTITUTED_SHARE
             self.plan_inputs = PlanInputs(
-                renderer, self.guessing_planner, args.guess_share if self.planner else 0, self._blur
+                renderer, self.guessing_planner, self.args.guess_share if self.planner else 0, self._blur
             )
         # A planner's prediction for each occurrence of a span. Splices come last, and have none.
         self.guesses = latents[:0].cpu()
@@ -153,7 +153,7 @@ class RendererTrainer(LatentTrainer):
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         args = self.args
-        if self.optimizer is None and args.has_default_optimizer and not args.use_muon:  # type: ignore[has-type]
+        if self.optimizer is None and args.has_default_optimizer and not args.use_muon:
             groups = parameter_groups(model or self.model, args.weight_decay, PRETRAINED_RATE_FACTORS)
             groups = [group | {"lr": args.learning_rate * group["rate_factor"]} for group in groups]
             betas = (args.adam_beta1, args.adam_beta2)

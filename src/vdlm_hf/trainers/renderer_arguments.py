@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from ..models.vec2text import Vec2TextCorrector
 from ..models.vec2text.tokenization import SMALLEST_VOCABULARY
@@ -49,11 +49,12 @@ class RendererTrainingArguments(RendererOptions, LatentArguments):
     def asks_for_latents_alone(self) -> bool:
         return self.paper_noise is not None or bool(self.spliced_spans)
 
-    def completed_for(self, renderer: Vec2TextCorrector, rows: Any, examples: int, mean_characters: float) -> Self:
+    def completed_for(self, renderer: Vec2TextCorrector, rows: Any, examples: int, mean_characters: float) -> Any:
         """A copy with every default set. `examples` are rows if the renderer reads its context, and else spans."""
         args, is_pretrained = copy.copy(self), bool(renderer.config.backbone)
         defaults = CONTEXT_DEFAULTS if renderer.reads_context else LATENT_ONLY_DEFAULTS
-        vars(args).update(defaults | given(args, *defaults))
+        for name, value in (defaults | given(args, *defaults)).items():
+            setattr(args, name, value)
         rate = 5e-4 if is_pretrained else (0.6 if args.use_muon else 0.3) / renderer.hypothesizer.t5.config.d_model
         if not renderer.reads_context:
             if args.renamed_share:

@@ -7,11 +7,11 @@ from .drawing import Row, Splits, distinct_splits
 ADDITIONS = (2, 3, 4)
 
 
-def chained_sum(rng: random.Random, additions: int) -> Row:
-    total = rng.randint(10, 99)
+def chained_sum(rng: random.Random, additions: int, bounds: tuple[int, int] = (10, 99)) -> Row:
+    total = rng.randint(*bounds)
     sentences, steps = [f"Start with {total}."], []
     for _ in range(additions):
-        addend = rng.randint(10, 99)
+        addend = rng.randint(*bounds)
         sentences.append(f"Add {addend}.")
         steps.append(f"{total} + {addend} = {total + addend}")
         total += addend

@@ -117,15 +117,16 @@ class BatchGeneration:
     def _denoise(self, stream: SpanStream | None) -> list[list[Step]]:
         """The steps of the first pass and of each revision."""
         settings, plan, passes = self.settings, self.start, []
-        schedule = {"order": settings.order, "num_steps": settings.num_steps, "threshold": settings.threshold}
+        draft = self._draft if self.drafter else None
+        schedule = partial(fill, order=settings.order, num_steps=settings.num_steps, threshold=settings.threshold)
         for revision in range(settings.num_revisions + 1):
             if revision:
                 plan = remask_least_certain(plan, ~self.start.span_mask, settings.revision_fraction)
             if settings.sampling_temperature and self.model.planner.flow and self.given_latents is None:
                 noise = self.draws.normal(*plan.latents.shape[1:]).to(self.model.device)
                 self.flow_noise = settings.sampling_temperature * noise
-            steps, draft = [], self._draft if self.drafter else None
-            for step in fill(self._predict, plan, **schedule, draws=self.draws, commit=self._commit, draft=draft):
+            steps = []
+            for step in schedule(self._predict, plan, draws=self.draws, commit=self._commit, draft=draft):
                 steps.append(step)
                 # With another renderer, or a revision to come, nothing is final before the end.
                 if stream and draft and revision == settings.num_revisions:

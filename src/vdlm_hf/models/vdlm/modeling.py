@@ -92,8 +92,10 @@ class VDLMForLatentDiffusion(ModelWithEncoder, VDLMGenerationMixin):
     def render(self, prompts: Sequence[str], latents: torch.Tensor, span_mask: torch.Tensor) -> list[list[str]]:
         """The likeliest spans for whole plans, shaped as in the output of `generate`."""
         if self.renders_in_context:
-            settings = {"temperature": 0.0, "num_return_sequences": 1, "render": True, "anchor": False}
-            return self.generate(prompts, latents=latents, span_mask=span_mask, **settings).steps or []
+            settings = self.generation_config.overridden(
+                temperature=0.0, num_return_sequences=1, render=True, anchor=False
+            )
+            return self.generate(prompts, latents=latents, span_mask=span_mask, generation_config=settings).steps or []
         spans = iter(self.renderer.invert(latents[span_mask], **self.generation_config.rendering).texts)
         return [[next(spans) for _ in range(count)] for count in span_mask.sum(1).tolist()]
 

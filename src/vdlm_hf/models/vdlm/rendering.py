@@ -105,7 +105,7 @@ class ContextRenderer:
     def _sample(
         self, uniforms: torch.Tensor, logits: torch.Tensor, rows: torch.Tensor, slots: torch.Tensor, position: int
     ) -> torch.Tensor:
-        settings, own = self.settings, uniforms[rows, :, position].gather(1, slots)
+        settings, own = self.settings, uniforms[rows, slots, position]
         return sample_tokens(logits, own, settings.sampling_temperature, settings.top_p, settings.top_k)
 
     def commit(self, latents: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:

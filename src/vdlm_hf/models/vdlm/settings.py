@@ -12,9 +12,9 @@ from .sampling import ORDERS
 class VDLMGenerationConfig(SamplingSettings):
     """
     Args:
-        num_steps: The most denoising steps in a pass. `None` fills one slot a step.
+        num_steps: The most denoising steps in a pass. `None` fills at least one slot a step.
         order: Which slots come first: "confidence", "left_to_right" or "random".
-        threshold: In confidence order, a step commits every span whose probability under the renderer reaches this,
+        threshold: In confidence order, a step commits every span whose probability under the renderer is above this,
             and at least one.
         num_revisions: Further passes, each of which masks the least certain spans and fills them again.
         revision_fraction: The share of spans that such a pass masks.
@@ -27,8 +27,9 @@ class VDLMGenerationConfig(SamplingSettings):
         num_return_sequences: Samples for each prompt. They are consecutive in the output.
         anchor: Render each span as it is committed, and show the planner that text's latent.
         render: If false, the renderer is never called and only latents come back.
-        num_corrections: The most corrections when rendering a span.
-        sequence_beam_width: Texts that the renderer tries for a span at each step. It keeps the closest.
+        num_corrections: The most corrections of a span, by a renderer of latents alone.
+        sequence_beam_width: Texts that the renderer tries for a span. One that reads its context keeps the likeliest,
+            unless it samples; any other keeps the closest to the latent.
         seed: Fixes the samples and the random order. `None` draws from torch's global generator.
         batch_size: Prompts planned together, which bounds memory.
         output_trace: Return what happened at each step.

@@ -100,8 +100,8 @@ class ContextEmbeddings(nn.Module):
         self.scale.copy_(token_table.std())
         for layer in (self.neighbours, self.recent, self.slots_before, self.slots_after):
             layer.weight.normal_(std=0.0 if is_trained else 0.3)
-        for layer in (self.from_start, self.from_end, self.out_proj):
-            layer.weight.mul_(0.0 if is_trained else 0.5)
+        for linear in (self.from_start, self.from_end, self.out_proj):
+            linear.weight.mul_(0.0 if is_trained else 0.5)
         self.slot_bias.weight.zero_()
 
     def read_prompts(self, t5: LeanT5, ids: torch.Tensor, mask: torch.Tensor) -> DecoderState:

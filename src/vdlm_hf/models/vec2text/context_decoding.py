@@ -10,7 +10,7 @@ from .context import RECENT_TOKENS, ContextEmbeddings, SpanTokens
 from .decoding import DROP_AT_SHARE
 from .lean_t5 import HIDDEN, DecoderState, LeanT5
 
-# From [rows, spans, vocabulary] logits, the rows' numbers, their [rows, spans] slots and a position, to token ids.
+# From [count, vocabulary] logits, the row and slot of each, and their position in the span, to token ids.
 Sampler = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, int], torch.Tensor]
 
 
@@ -46,22 +46,25 @@ def write_spans(
     own_key = torch.eye(lanes, dtype=torch.long, device=device).sub(1).mul(-HIDDEN)
     ids = slots.new_full((*slots.shape, RECENT_TOKENS), t5.start_id)
     ended, lengths = ~wanted.gather(1, slots), torch.zeros_like(slots)
+    first_only = torch.where(torch.arange(width, device=device) == 0, 0.0, -torch.inf)
     # A beam starts from one hypothesis.
-    totals = torch.where(torch.arange(lanes, device=device) % width == 0, 0.0, -torch.inf).expand_as(slots)
+    totals = first_only.repeat(len(rows), lanes // width)
     drafts = {}
     for position in range(t5.max_tokens):
         distances = torch.cat([distances, own_key.expand(len(rows), -1, -1)], 2)
         key_slots, recent = torch.cat([key_slots, slots], 1), ids[..., -RECENT_TOKENS:].flip(2)
         hidden = context.decode(t5, state, slot_embeddings, recent, slots, key_slots, distances)
-        log_probabilities = t5.lm_head(hidden).float().log_softmax(-1)
-        if sample:
-            tokens = sample(log_probabilities, rows, slots, position)[..., None]
-            gains = log_probabilities.gather(2, tokens)
-        else:
-            gains, tokens = log_probabilities.topk(width)
         # An ended hypothesis stays as one candidate, at no cost.
-        stays = torch.where(torch.arange(width, device=device) == 0, 0.0, -torch.inf)
-        totals, lengths = totals[..., None] + torch.where(ended[..., None], stays, gains), lengths + ~ended
+        gains, tokens = first_only.repeat(*slots.shape, 1), slots.new_zeros(*slots.shape, width)
+        running = (~ended).nonzero()
+        for places, logits in zip(running.split(t5.logit_rows), t5.logits(hidden[None, *running.T]), strict=True):
+            (row, lane), log_probabilities = places.T, logits.float().log_softmax(-1)
+            if sample:
+                tokens[row, lane, 0] = sample(log_probabilities, rows[row], slots[row, lane], position)
+                gains[row, lane] = log_probabilities.gather(1, tokens[row, lane])
+            else:
+                gains[row, lane], tokens[row, lane] = log_probabilities.topk(width)
+        totals, lengths = totals[..., None] + gains, lengths + ~ended
         if position == t5.max_tokens - 1:
             totals = totals.where(ended[..., None] | (tokens == t5.end_id), -torch.inf)
         if width > 1:

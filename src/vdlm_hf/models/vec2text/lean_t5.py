@@ -105,7 +105,7 @@ class Block:
         states = states.float() if self.packed else states
         return states.view(*states.shape[:2], -1, *self.heads).permute(0, 2, 3, 1, 4)
 
-    def __call__(self, *inputs: torch.Tensor | None) -> torch.Tensor:
+    def __call__(self, *inputs: Any) -> torch.Tensor:
         return checkpoint(self._forward, *inputs, use_reentrant=False) if self.checkpoints else self._forward(*inputs)
 
     def _forward(
