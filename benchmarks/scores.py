@@ -1,4 +1,4 @@
-"""Whether `scores` rank right texts above wrong ones: the AUROC on a half-trained model and outside the training range.
+"""Whether `scores` rank right texts above wrong ones, on a half-trained model and outside the training range.
 
 python benchmarks/scores.py --half_trained runs/sums-half --trained runs/sums
 

@@ -5,18 +5,25 @@ A model that sees the same few names learns them by heart, and cannot copy a new
 
 import random
 import re
+import unicodedata
+from bisect import bisect
 from collections import Counter
 from collections.abc import Sequence
 
 from .examples import Example
 
-# Digits are left alone, since a task may compute with them.
-WORD = re.compile(r"[^\W\d_]{2,}")
+# Emoji and other pictures. Operators and currencies are no such symbols.
+SYMBOLS = [chr(code) for code in range(0x2190, 0x1FB00) if unicodedata.category(chr(code)) == "So"]
+ACCENTED_LETTERS = [chr(code) for code in range(0xDF, 0x180) if chr(code).islower()]
+# A run of letters, or one symbol. Digits are left alone, since a task may compute with them.
+WORD = re.compile(r"[^\W\d_]{2,}|[\u2300-\u23ff\u2500-\u27bf\U0001f000-\U0001faff]")
 # A word counts as copied if the prompt has it in at least this share of the rows whose completions have it.
 COPIED_SHARE = 0.9
 # A word that is in more of the prompts than this is part of their wording.
 WORDING_SHARE = 0.3
-TRIES = 4
+TRIES, ACCENTED_SHARE = 4, 0.05
+# A new symbol is mostly this near the old one, where it shares its first bytes.
+SYMBOL_SPREAD = 600
 
 
 class Renamer:
@@ -38,13 +45,19 @@ class Renamer:
             for word, count in copied.items()
             if count >= COPIED_SHARE * written[word] and prompted[word] <= WORDING_SHARE * len(examples)
         ]
-        self.copied, self.endings = set(self.words), sorted(self.known)
+        self.copied = set(self.words)
+        self.starts, self.endings = (
+            [word for word in words if len(word) > 1] for words in (self.words, sorted(self.known))
+        )
 
     def _new_word(self, old: str, rng: random.Random) -> str:
-        """One word's start and another's end, in the case of `old`."""
+        """Another symbol for a symbol. Otherwise one word's start and another's end, in the case of `old`."""
+        if len(old) == 1:
+            return SYMBOLS[(bisect(SYMBOLS, old) + round(rng.gauss(0, SYMBOL_SPREAD))) % len(SYMBOLS)]
         for _ in range(TRIES):
-            first, second = rng.choice(self.words), rng.choice(self.endings)
-            word = (first[: rng.randint(1, len(first))] + second[rng.randrange(len(second)) :]).lower()
+            first, second = rng.choice(self.starts), rng.choice(self.endings)
+            middle = rng.choice(ACCENTED_LETTERS) if rng.random() < ACCENTED_SHARE else ""
+            word = (first[: rng.randint(1, len(first))] + middle + second[rng.randrange(len(second)) :]).lower()
             if word not in self.known:
                 return word.upper() if old.isupper() else word.capitalize() if old[0].isupper() else word
         return old

@@ -144,6 +144,12 @@ class RendererTrainer(LatentTrainer):
     def trained_parts(self) -> list[nn.Module]:
         return [self.base_model.hypothesizer, self.base_model.corrector]
 
+    def _stop_at_plateau(self, data: Any) -> None:
+        # Held-out rows mostly share the training rows' names, and would not show whether new ones are copied.
+        renamed = copy.copy(data)
+        renamed.renamer = self.sample.renamer
+        super()._stop_at_plateau(renamed)
+
     def can_stop_early(self) -> bool:
         # The corrector's phase begins at a fixed step.
         return self.base_model.reads_context and not self.args.corrector_share

@@ -11,6 +11,8 @@ LOSS, ERROR = "development_loss", "development_error"
 DECAY_SHARE, LEAST_DECAY_INTERVALS = 0.4, 2
 # The latest part of the run, which must beat all before it.
 RECENT_SHARE, LEAST_RECENT_CHECKS = 0.35, 3
+# Near zero, a loss or an error can fall by a steady share for ever.
+LEAST_DROP = 0.01
 
 
 class Check(NamedTuple):
@@ -23,7 +25,8 @@ class Check(NamedTuple):
 def has_converged(checks: Sequence[Check], least_gain: float) -> bool:
     recent = max(LEAST_RECENT_CHECKS, round(RECENT_SHARE * len(checks)))
     return len(checks) > recent and all(
-        min(values[-recent:]) > (1 - least_gain) * min(values[:-recent]) for values in zip(*checks, strict=True)
+        min(values[:-recent]) - min(values[-recent:]) < max(least_gain * min(values[:-recent]), LEAST_DROP)
+        for values in zip(*checks, strict=True)
     )
 
 
