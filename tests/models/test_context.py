@@ -74,7 +74,7 @@ def test_a_long_prompt_is_read_in_windows_and_all_of_it_counts(renderer, monkeyp
     before = log_probabilities(renderer, steps, prompts=[long, PROMPTS[1]])
     assert all(map(math.isfinite, before.values()))
     assert abs(log_probabilities(renderer, steps, prompts=[[*long[:-1], 99], PROMPTS[1]])[0, 0] - before[0, 0]) > 1e-4
-    alone = log_probabilities(renderer, steps, prompts=[long, list(range(5, 70))])
+    alone = log_probabilities(renderer, steps, prompts=[long, list(range(5, 47))])
     assert alone[0, 0] == pytest.approx(before[0, 0], abs=1e-3)
 
 

@@ -76,3 +76,19 @@ def test_input_ids_lose_nothing_that_the_renderer_reads(model, trained_folder):
     inputs = AutoTokenizer.from_pretrained(trained_folder)(prompts, padding=True, return_tensors="pt")
     from_ids, from_texts = model.generate(**inputs), model.generate(prompts)
     assert from_ids.texts == from_texts.texts and from_ids.scores.equal(from_texts.scores)
+
+
+def test_a_renderer_left_in_training_mode_generates_without_dropout(model):
+    expected = model.generate(PROMPTS[:8]).scores
+    model.renderer.set_dropout(0.5)
+    model.renderer.train()
+    assert model.generate(PROMPTS[:8]).scores.equal(expected) and model.renderer.training
+
+
+def test_streamed_ids_decode_to_the_text(model):
+    class Collector(list):
+        put, end = list.append, lambda self: None
+
+    prompt = next(prompt for prompt in PROMPTS if " hat" in prompt)
+    (text,) = model.generate(prompt, streamer=(pieces := Collector()), order="left_to_right").texts
+    assert len(pieces) > 2 and model.tokenizer.decode(torch.cat(pieces[1:])) == text

@@ -45,19 +45,19 @@ class Renamer:
             for word, count in copied.items()
             if count >= COPIED_SHARE * written[word] and prompted[word] <= WORDING_SHARE * len(examples)
         ]
-        self.copied = set(self.words)
-        self.starts, self.endings = (
-            [word for word in words if len(word) > 1] for words in (self.words, sorted(self.known))
-        )
+        self.copied, self.endings = set(self.words), sorted(word for word in self.known if len(word) > 1)
 
     def _new_word(self, old: str, rng: random.Random) -> str:
-        """Another symbol for a symbol. Otherwise one word's start and another's end, in the case of `old`."""
+        """Another symbol for a symbol. Otherwise the word's start and another's end, in the same case.
+
+        The start stays, since a task may sort by it or take initials.
+        """
         if len(old) == 1:
             return SYMBOLS[(bisect(SYMBOLS, old) + round(rng.gauss(0, SYMBOL_SPREAD))) % len(SYMBOLS)]
         for _ in range(TRIES):
-            first, second = rng.choice(self.starts), rng.choice(self.endings)
+            start, ending = old[: rng.randint(min(2, len(old) - 1), len(old))], rng.choice(self.endings)
             middle = rng.choice(ACCENTED_LETTERS) if rng.random() < ACCENTED_SHARE else ""
-            word = (first[: rng.randint(1, len(first))] + middle + second[rng.randrange(len(second)) :]).lower()
+            word = (start + middle + ending[rng.randrange(len(ending)) :]).lower()
             if word not in self.known:
                 return word.upper() if old.isupper() else word.capitalize() if old[0].isupper() else word
         return old

@@ -87,7 +87,7 @@ class Diagnosis:
 
     def _render_references(self, problems: Sequence[Problem]) -> list[Record]:
         references, model = [self._reference(problem) for problem in problems], copy.copy(self.model)
-        model.generation_config = self.planning.config.overridden(max_new_tokens=None)
+        model.generation_config = self.planning.config
         latents = model.encoder([span for reference in references for span in reference.spans])
         plans = pad_states(latents.split([len(reference.spans) for reference in references]))
         written, records = model.render([problem.prompt for problem in problems], *plans), []

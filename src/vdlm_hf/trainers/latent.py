@@ -69,9 +69,11 @@ class LatentTrainer(StageTrainer):
         raise NotImplementedError
 
     def learn_from_held_out(self, rows: Any) -> None:
-        """Give the trainer rows that no stage trains on. A run of default length ends once they stop improving."""
+        """Take rows that no stage trains on. A run of default length and schedule ends once they stop improving."""
         self.held_out = self.encode_splits(rows)
-        if self.args.has_default_length and self.can_stop_early():
+        args = self.args
+        has_default_schedule = args.lr_scheduler_type == "warmup_stable_decay" and not args.lr_scheduler_kwargs
+        if args.has_default_length and has_default_schedule and self.can_stop_early():
             self._stop_at_plateau(self.held_out)
 
     def batches_of(self, data: Visits, most: int) -> list[dict[str, Any]]:
@@ -96,7 +98,8 @@ class LatentTrainer(StageTrainer):
 
         steps = args.max_steps
         interval = min(max(steps // CHECKS_PER_RUN, LEAST_INTERVAL), MOST_INTERVAL)
-        warmup = min(args.get_warmup_steps(steps), interval)
+        # A share of the most steps would be too long for a run that ends early.
+        warmup = min(args.get_warmup_steps(steps), interval if args.warmup_steps < 1 else steps // 2)
         self.plateau = StopAtPlateau(
             measure, interval, round(LEAST_STEP_SHARE * steps), steps, warmup, self.solved_error, self.least_gain
         )

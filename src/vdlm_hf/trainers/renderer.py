@@ -107,7 +107,9 @@ class RendererTrainer(LatentTrainer):
         with self.accelerator.autocast():
             if self.base_model.reads_context:
                 held_out = self.held_out or self.eval_dataset
-                if self.plan_inputs.guess_share and isinstance(held_out, EncodedPlansInContext):
+                held_out = max(held_out.values(), key=len, default=None) if isinstance(held_out, dict) else held_out
+                # A covariance takes two rows.
+                if self.plan_inputs.guess_share and held_out is not None and len(held_out) > 1:
                     known, new = (self.batches_of(data, ROWS_FOR_TRUST) for data in (self.sample, held_out))
                     self.plan_inputs.calibrate_trust(map(self._prepare_input, known), map(self._prepare_input, new))
             elif self.planner and self.wants_guesses:
@@ -138,7 +140,8 @@ class RendererTrainer(LatentTrainer):
         if model.reads_context:
             data = EncodedPlansInContext(examples, model, self.guessing_planner, LiveEncoding(model.encoder))
             data.renamer, data.substituted_share = self.sample.renamer, SUBSTITUTED_SHARE
-            return data.collate(rows)
+            # As if each row were in another epoch, so that not all give their first span alone.
+            return data.collate([row * (1 + len(rows)) for row in rows])
         return EncodedSpans(spans, rows, model.tokenizer, LiveEncoding(model.encoder)).collate(rows)
 
     def trained_parts(self) -> list[nn.Module]:

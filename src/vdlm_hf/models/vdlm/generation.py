@@ -21,6 +21,7 @@ from .streaming import SpanStream
 
 # Long prompts make batches smaller, so that memory stays flat. A CPU gains nothing from large ones.
 CPU_TOKENS_PER_ROW, ACCELERATOR_TOKENS_PER_ROW = 64, 256
+BYTES_PER_TOKEN = 5
 SHORTER_PROMPT = "Shorten the prompt, or raise `max_prompt_tokens`."
 
 
@@ -82,7 +83,8 @@ class VDLMGenerationMixin(SettingsGenerationMixin):
             if len(samples) != 1 or not settings.render:
                 raise ValueError("A `streamer` follows one rendered text. Pass one prompt, and ask for one sequence.")
             stream = SpanStream(streamer, self.renderer.tokenizer, texts[0])
-        with evaluation_mode(self):
+        # The renderer has a mode of its own after it has trained alone.
+        with evaluation_mode(self), evaluation_mode(self.renderer or self):
             return self._generate_in_batches(samples, settings, stream)
 
     def _require_parts(self, settings: VDLMGenerationConfig) -> None:
@@ -104,7 +106,10 @@ class VDLMGenerationMixin(SettingsGenerationMixin):
     def _generate_in_batches(
         self, requests: list[Request], settings: VDLMGenerationConfig, stream: SpanStream | None
     ) -> VDLMGenerationOutput:
-        keys, seed = _sample_keys([request.ids for request in requests]), settings.seed
+        in_context = self.renders_in_context
+        keys, seed = _sample_keys([r.prompt if in_context else r.ids for r in requests]), settings.seed
+        # What the encoder reads as one unknown token can be long to a renderer.
+        lengths = [max(len(r.ids), in_context * len(r.prompt.encode()) // BYTES_PER_TOKEN) for r in requests]
         if seed is None:
             seed = int(torch.randint(2**62, ())) if settings.is_random else 0
         shape = (len(requests), self.config.num_slots)
@@ -118,7 +123,7 @@ class VDLMGenerationMixin(SettingsGenerationMixin):
         lists: dict[str, list[Any]] = {name: [None] * len(requests) for name in names}
         embedder, max_rows = HypothesisEmbedder(self.encoder), settings.batch_size
         max_tokens = max_rows * (CPU_TOKENS_PER_ROW if self.device.type == "cpu" else ACCELERATOR_TOKENS_PER_ROW)
-        for batch in batches_by_length([len(request.ids) for request in requests], max_tokens, max_rows):
+        for batch in batches_by_length(lengths, max_tokens, max_rows):
             draws = RowDraws(seed, [keys[i] for i in batch])
             output = BatchGeneration(self, [requests[i] for i in batch], settings, draws, embedder).run(stream)  # type: ignore[arg-type]
             embedder.forget_if_full()
@@ -177,7 +182,7 @@ class VDLMGenerationMixin(SettingsGenerationMixin):
         return texts, rows, False
 
 
-def _sample_keys(rows: list[list[int]]) -> list[int]:
+def _sample_keys(rows: Sequence[str | list[int]]) -> list[int]:
     """What a row's random draws depend on: its prompt, and how often that prompt came before."""
     keys, seen = [], Counter[bytes]()
     for row in rows:

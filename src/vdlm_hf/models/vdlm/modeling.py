@@ -93,7 +93,7 @@ class VDLMForLatentDiffusion(ModelWithEncoder, VDLMGenerationMixin):
         """The likeliest spans for whole plans, shaped as in the output of `generate`."""
         if self.renders_in_context:
             settings = self.generation_config.overridden(
-                temperature=0.0, num_return_sequences=1, render=True, anchor=False
+                temperature=0.0, num_return_sequences=1, render=True, anchor=False, max_new_tokens=None, seed=0
             )
             return self.generate(prompts, latents=latents, span_mask=span_mask, generation_config=settings).steps or []
         spans = iter(self.renderer.invert(latents[span_mask], **self.generation_config.rendering).texts)
@@ -128,7 +128,7 @@ class VDLMForLatentDiffusion(ModelWithEncoder, VDLMGenerationMixin):
             encoder_ids = self.prompt_ids(input_ids, attention_mask)
         aligns = self.config.prompt_alignment
         if encoder_ids is None and (prompt_states is None or aligns):
-            raise ValueError("Pass the prompts as input_ids.")
+            raise ValueError("Pass the prompts as `input_ids`, or as `encoder_ids` beside any `prompt_states`.")
         if prompt_states is None:
             distinct = list(dict.fromkeys(map(tuple, encoder_ids or ())))
             states = dict(zip(distinct, self.encoder.token_states(distinct), strict=True))

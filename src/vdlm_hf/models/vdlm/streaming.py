@@ -1,8 +1,13 @@
 """Hands a text to one of transformers' streamers while the text grows."""
 
+import re
+
 import torch
 from transformers import PreTrainedTokenizerBase, TextStreamer
 from transformers.generation import BaseStreamer
+
+# Up to the last word that whitespace follows. What comes later cannot change these tokens.
+WHOLE_WORDS = re.compile(r".*[^\W_](?=\s)", re.DOTALL)
 
 
 class SpanStream:
@@ -19,7 +24,7 @@ class SpanStream:
                 "Pass a transformers.TextStreamer or TextIteratorStreamer."
             )
         self.streamer, self.tokenizer = streamer, tokenizer
-        self.sent = ""
+        self.sent, self.sent_ids = "", 0
         self.shown_prompt = ""
         if not isinstance(streamer, TextStreamer):
             streamer.put(self._ids(prompt)[None])
@@ -33,16 +38,23 @@ class SpanStream:
             return
         if isinstance(self.streamer, TextStreamer):
             self.streamer.on_finalized_text(piece, stream_end=False)
-        else:
-            self.streamer.put(self._ids(piece))
+        elif settled := WHOLE_WORDS.match(text):
+            self._put_ids(settled[0])
 
     def end(self, text: str) -> None:
         """Send the rest of the whole `text`, and close the stream."""
         if isinstance(self.streamer, TextStreamer):
             self.streamer.on_finalized_text(self._advance(text), stream_end=True)
         else:
-            self.update(text)
+            self._advance(text)
+            self._put_ids(text)
             self.streamer.end()
+
+    def _put_ids(self, text: str) -> None:
+        # Tokenised alone, a piece would begin with a space that the text does not have.
+        if len(new := self._ids(text)[self.sent_ids :]):
+            self.streamer.put(new)
+            self.sent_ids += len(new)
 
     def _advance(self, text: str) -> str:
         if not text.startswith(self.sent):

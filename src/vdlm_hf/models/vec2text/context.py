@@ -107,7 +107,8 @@ class ContextEmbeddings(nn.Module):
     def read_prompts(self, t5: LeanT5, ids: torch.Tensor, mask: torch.Tensor) -> DecoderState:
         """The state from which to write the rows' spans, given their prompts' right-padded ids."""
         windows = -(-ids.shape[1] // PROMPT_WINDOW)
-        padding = (0, windows * padded_size(-(-ids.shape[1] // windows)) - ids.shape[1])
+        # Windows end at fixed places, so a prompt is read alike in any batch.
+        padding = (0, windows * padded_size(min(ids.shape[1], PROMPT_WINDOW)) - ids.shape[1])
         ids, mask = F.pad(ids, padding), F.pad(mask, padding)
         tokens = with_neighbours(self.neighbours, t5.embed(ids) * mask[..., None])
         from_start, from_end = end_positions(self.from_start, self.from_end, mask, self.scale.dtype)
