@@ -141,3 +141,23 @@ def test_a_latent_only_renderer_can_learn_to_read_its_context(build, latent_only
     model = AutoModel.from_pretrained(tmp_path / "out")
     texts = model.generate([row["prompt"] for row in ROWS]).texts
     assert model.renders_in_context and sum(t == row["completion"] for t, row in zip(texts, ROWS, strict=True)) > 80
+
+
+def test_a_pretrained_t5_reads_its_context_and_keeps_what_it_learnt(build, model, tmp_path):
+    renderer = model.renderer
+    for part in (renderer.hypothesizer.t5, renderer.tokenizer):
+        part.save_pretrained(tmp_path / "t5")
+    model.detach_renderer()
+    prompts = [row["prompt"] for row in ROWS]
+    trainer = build("renderer", model, max_steps=150, learning_rate=5e-3, renderer_backbone=str(tmp_path / "t5"))
+
+    def right(model):
+        return sum(text == row["completion"] for text, row in zip(model.generate(prompts).texts, ROWS, strict=True))
+
+    before = right(model)
+    trainer.train()
+    trainer.save_model()
+    loaded = AutoModel.from_pretrained(tmp_path / "out")
+    assert isinstance(trainer.optimizer.optimizer, torch.optim.AdamW)
+    assert loaded.tokenizer.decode([loaded.renderer.config.continuation_token_id]) == "."
+    assert right(loaded) == right(model) > before + 30

@@ -21,7 +21,8 @@ from .stopping import Check, StopAtPlateau
 
 # A stage is measured about this often, within these bounds on the steps between two measurements.
 CHECKS_PER_RUN, LEAST_INTERVAL, MOST_INTERVAL = 40, 25, 500
-MOST_HELD_OUT_EXAMPLES = 320
+# These keep measuring to under a tenth of the time.
+MOST_HELD_OUT_EXAMPLES, STEPS_PER_HELD_OUT_BATCH = 320, 8
 # Many tasks begin with a plateau, so none counts within this share of the most steps.
 LEAST_STEP_SHARE = 0.15
 
@@ -97,7 +98,9 @@ class LatentTrainer(StageTrainer):
             return Check(loss / spans, error / spans)
 
         steps = args.max_steps
-        interval = min(max(steps // CHECKS_PER_RUN, LEAST_INTERVAL), MOST_INTERVAL)
+        interval = min(
+            max(steps // CHECKS_PER_RUN, LEAST_INTERVAL, STEPS_PER_HELD_OUT_BATCH * len(batches)), MOST_INTERVAL
+        )
         # A share of the most steps would be too long for a run that ends early.
         warmup = min(args.get_warmup_steps(steps), interval if args.warmup_steps < 1 else steps // 2)
         self.plateau = StopAtPlateau(

@@ -39,8 +39,9 @@ STEPS_PER_INVERSION = 6
 SUBSTITUTED_SHARE = 0.1
 # Muon's steps have one size, but T5's tables and norms start at unit scale, and its queries far below other matrices.
 SCRATCH_RATE_FACTORS = {r"(shared|relative_attention_bias|layer_norm|slot_bias)\.weight": 8.0, r"\.q\.weight": 0.2}
-# A pretrained T5's token table is some twenty times as large as its other weights.
-PRETRAINED_RATE_FACTORS = {r"(shared|slot_bias)\.weight": 20.0}
+# A pretrained T5's token table is some twenty times as large as its other weights. What is added to its tokens is
+# scaled to match, and at the full rate would drown them.
+PRETRAINED_RATE_FACTORS = {r"(shared|slot_bias)\.weight": 20.0, r"context\..*(out_proj|from_start|from_end)": 0.05}
 
 
 class RendererTrainer(LatentTrainer):
@@ -165,6 +166,8 @@ class RendererTrainer(LatentTrainer):
         if self.optimizer is None and args.has_default_optimizer and not args.use_muon:
             groups = parameter_groups(model or self.model, args.weight_decay, PRETRAINED_RATE_FACTORS)
             groups = [group | {"lr": args.learning_rate * group["rate_factor"]} for group in groups]
+            # The first group's rate is the one that is logged.
+            groups.sort(key=lambda group: group["rate_factor"] != 1)
             betas = (args.adam_beta1, args.adam_beta2)
             self.optimizer = torch.optim.AdamW(groups, betas=betas, eps=args.adam_epsilon, fused=True)
         return super().create_optimizer(model)

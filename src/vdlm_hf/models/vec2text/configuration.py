@@ -24,6 +24,7 @@ class Vec2TextConfig(VersionedConfig):
         tie_lm_head: Whether the T5 output layers are their token tables. False for T5 1.1 and Flan-T5.
         corrector_is_trained: While it is not, `invert` runs the hypothesizer alone.
         reads_context: Inside a planner, the hypothesizer also reads the prompt and the committed spans.
+        continuation_token_id: In context, what opens every span but a plan's first, if not the T5's start token.
         max_text_tokens: The most tokens that a hypothesis may have, its end token included.
         max_seq_length: A converted corrector's setting of that name, at which `vdlm_hf.vec2text` cuts hypotheses.
         ignore_hypothesis_embedding: Show the corrector the target in place of the hypothesis's embedding.
@@ -46,6 +47,7 @@ class Vec2TextConfig(VersionedConfig):
     tie_lm_head: bool = True
     corrector_is_trained: bool = True
     reads_context: bool = False
+    continuation_token_id: int | None = None
     max_text_tokens: int = 32
     max_seq_length: int | None = None
     ignore_hypothesis_embedding: bool = False

@@ -82,6 +82,7 @@ class ContextEmbeddings(nn.Module):
     def __init__(self, config: Vec2TextConfig) -> None:
         super().__init__()
         width, heads = config.hypothesizer_config.d_model, config.hypothesizer_config.num_heads
+        self.continuation_id = config.continuation_token_id
         # The size of the token embeddings, which in a pretrained T5 is far from 1.
         self.register_buffer("scale", torch.ones(()))
         # The share of a planner's accuracy that holds on new prompts. Its predictions are shrunk by this factor.
@@ -136,6 +137,8 @@ class ContextEmbeddings(nn.Module):
         distances: torch.Tensor,
     ) -> torch.Tensor:
         """Last hidden states of new positions in `slots`. `key_slots` are those of all positions, the new last."""
+        if self.continuation_id is not None:
+            recent = recent.masked_fill((recent == t5.start_id) & (slots[..., None] > 0), self.continuation_id)
         tokens = t5.embed(recent)
         inputs = tokens[:, :, 0] + (tokens[:, :, 1:] * self.recent.weight).sum(2)
         inputs = inputs + slot_embeddings.take_along_dim(slots[..., None], 1)

@@ -144,6 +144,9 @@ class Vec2TextCorrector(ModelWithEncoder, Vec2TextGenerationMixin):
         """Let the hypothesizer read the prompt and the committed spans, once it has been trained to."""
         if not self.reads_context:
             table = self.hypothesizer.t5.shared.weight
+            if self.config.backbone:
+                # After its start token a pretrained T5 begins its text again. After a full stop it goes on.
+                self.config.continuation_token_id = encode_texts(self.tokenizer, ["a."])[0][-2]
             self.hypothesizer.context = ContextEmbeddings(self.config).to(table)
             self.hypothesizer.context.initialize(table, is_trained)
             known, (spread, mean) = len(self.tokenizer), torch.std_mean(table.detach(), 0)
