@@ -135,4 +135,4 @@ def test_the_script_builds_a_reference_card_from_a_run(trained_folder, tmp_path)
     results = {result.metric_type: result for result in ModelCard.load(tmp_path / "qa1.md").data.eval_results}
     assert results["bleu"].metric_value == pytest.approx(json.loads((run / "metrics.json").read_text())["bleu"], 1e-3)
     assert results["bleu"].dataset_name.startswith("bAbI task 1 ")
-    assert "| planner.max_steps | `150` |" in (tmp_path / "qa1.md").read_text(encoding="utf-8")
+    assert "| planner.steps | `150` |" in (tmp_path / "qa1.md").read_text(encoding="utf-8")

@@ -80,7 +80,7 @@ def test_the_command_publishes_the_model_and_nothing_private(hub, folder, tmp_pa
         (folder / name).write_text("private")
     before = contents(folder)
     assert vdlm_command.main(["push", str(folder), REPO]) == 0
-    tokenizers = [f"{part}tokenizer{end}.json" for part in ("", "renderer_tokenizer/") for end in ("", "_config")]
+    tokenizers = [f"{part}tokenizer{end}.json" for part in ("", "encoder_tokenizer/") for end in ("", "_config")]
     expected = ["README.md", "config.json", "generation_config.json", "load_vdlm_hf.py", "metrics.json", *tokenizers]
     assert set(hub.files(REPO)) == {"model.safetensors", *expected}
     local = str(tmp_path_factory.getbasetemp()).encode()

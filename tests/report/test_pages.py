@@ -59,7 +59,8 @@ def test_the_plan_page_shows_every_filling_and_correction(model, tmp_path):
     assert HOSTILE in page.texts("text")
 
 
-def test_the_plan_page_shows_given_spans_and_unrendered_latents(model, tmp_path):
+def test_the_plan_page_shows_given_spans_and_unrendered_latents(latent_only, tmp_path):
+    model = latent_only
     options = {"fixed_spans": [HOSTILE[:9], None], "anchor": False, "num_revisions": 1}
     output = model.generate(PROMPT, output_trace=True, **options)
     write_trace(tmp_path / "trace.html", model, PROMPT, output)

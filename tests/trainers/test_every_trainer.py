@@ -59,6 +59,7 @@ def test_accumulation_gives_the_update_of_one_large_batch(build, model, run):
     stage, settings = RUNS[run]
     settings = settings | {"optim": "sgd", "learning_rate": 0.1, "warmup_steps": 0, "max_grad_norm": 0, "max_steps": 2}
     settings.pop("prompt_dropout", None)
+    settings |= {"renderer_dropout": 0} if stage == "renderer" else {}
     # Below full trust a row can get its neighbour's latents, so the split would matter.
     model.renderer.context().trust.fill_(1)
     results = []

@@ -84,7 +84,7 @@ class VDLMGenerationMixin(SettingsGenerationMixin):
                 raise ValueError("A `streamer` follows one rendered text. Pass one prompt, and ask for one sequence.")
             stream = SpanStream(streamer, self.renderer.tokenizer, texts[0])
         # The renderer has a mode of its own after it has trained alone.
-        with evaluation_mode(self), evaluation_mode(self.renderer or self):
+        with evaluation_mode(self), evaluation_mode(self.renderer if self.renders_in_context else self):
             return self._generate_in_batches(samples, settings, stream)
 
     def _require_parts(self, settings: VDLMGenerationConfig) -> None:
