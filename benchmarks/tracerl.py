@@ -21,8 +21,8 @@ from vdlm_hf.data.examples import read_examples
 from vdlm_hf.data.reading import load_rows
 from vdlm_hf.data.word_problems import word_problems
 from vdlm_hf.evaluation.scoring import score
-from vdlm_hf.recipes.options import RecipeOptions
-from vdlm_hf.recipes.vdlm import TrainingRecipe
+from vdlm_hf.recipes.vdlm import VDLMRecipe
+from vdlm_hf.recipes.vdlm_options import VDLMOptions
 
 RL_ARMS = {
     "pathwise": {},
@@ -90,8 +90,8 @@ class Experiment:
         settings = {"planner_steps": 400, "renderer_steps": 300, "rl_steps": 0}
         # A renderer that learnt this planner's guesses would hide some of its errors.
         settings |= {"guess_share": 0}
-        TrainingRecipe(
-            RecipeOptions(
+        VDLMRecipe(
+            VDLMOptions(
                 **files, **settings, encoder=self.encoder, seed=self.seed, use_cpu=True, renderer_context=False
             )
         ).run()

@@ -8,7 +8,7 @@ from vdlm_hf.data.answered import inferred_template, read_answers, worded
 from vdlm_hf.data.columns import ColumnNames
 from vdlm_hf.data.examples import read_examples
 from vdlm_hf.data.reading import load_rows
-from vdlm_hf.data.sources import DataOptions, hold_out
+from vdlm_hf.data.sources import DataOptions
 from vdlm_hf.data.word_problems import word_problems
 
 ROWS = [
@@ -168,13 +168,6 @@ def test_answer_templates():
     assert inferred_template(["4", "5"], ["Four", "So 5."]) is None
     with pytest.raises(ValueError, match="exactly one"):
         worded("4", "The answer is")
-
-
-def test_rows_that_share_a_key_are_held_out_together():
-    keys = [number // 3 for number in range(90)]
-    kept, held = hold_out(keys, 0.2, 100, seed=0)
-    assert (len(held), sorted(kept + held)) == (18, list(range(90)))
-    assert not {keys[i] for i in kept} & {keys[i] for i in held}
 
 
 def test_word_problems_are_right_evenly_mixed_and_unseen():

@@ -3,14 +3,29 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ..hub import push_folder
 from ..options import option
+from ..recipes.base import Recipe
 from ..recipes.options import RecipeOptions
-from ..recipes.vdlm import TrainingRecipe
-from .parsing import parse_options
+from ..recipes.vdlm import VDLMRecipe
+from ..recipes.vdlm_options import VDLMOptions
+from .parsing import parse_options, peek_options
 
+RECIPES: dict[str, tuple[type[RecipeOptions], type[Recipe[Any]]]] = {
+    "vdlm": (VDLMOptions, VDLMRecipe),
+}
 SAMPLES_SHOWN = 3
+
+
+@dataclass
+class ModelTypeOptions:
+    model_type: str = option("vdlm", f"One of {', '.join(RECIPES)}. With --help, it shows that kind's options.")
+
+    def __post_init__(self) -> None:
+        if self.model_type not in RECIPES:
+            raise ValueError(f"`model_type` must be one of {', '.join(RECIPES)}, but is {self.model_type!r}.")
 
 
 @dataclass
@@ -21,8 +36,9 @@ class PushOptions:
 
 
 def main(argv: list[str]) -> None:
-    options, push = parse_options([RecipeOptions, PushOptions], argv, prog="vdlm train")
-    metrics, predictions = TrainingRecipe(options).run()
+    options_class, recipe_class = RECIPES[peek_options(ModelTypeOptions, argv).model_type]
+    _, options, push = parse_options([ModelTypeOptions, options_class, PushOptions], argv, prog="vdlm train")
+    metrics, predictions = recipe_class(options).run()
     for row in list({row["prompt"]: row for row in predictions}.values())[:SAMPLES_SHOWN]:
         print(f"> {row['prompt']}\n{row['text']}\n")
     print(json.dumps(metrics, indent=2))

@@ -1,7 +1,6 @@
-"""Where a run's rows come from, and how some are held out."""
+"""Where a run's rows come from."""
 
-import random
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,13 +56,3 @@ class DataOptions(ColumnNames):
 def _generated(name: str) -> GeneratedTask | None:
     """A file or folder of that name comes first."""
     return GENERATED_TASKS[name] if name in GENERATED_TASKS and not Path(name).exists() else None
-
-
-def hold_out(keys: Sequence[Hashable], share: float, most: int, seed: int) -> tuple[list[int], list[int]]:
-    """Indices kept and held out. Rows with one key, such as the references of a prompt, stay on one side.
-
-    `share` of the keys are held out, rounded down, and no more than `most`.
-    """
-    distinct = list(dict.fromkeys(keys))
-    held = set(random.Random(seed).sample(distinct, min(most, int(share * len(distinct)))))
-    return [i for i, key in enumerate(keys) if key not in held], [i for i, key in enumerate(keys) if key in held]

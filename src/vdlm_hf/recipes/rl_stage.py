@@ -12,7 +12,7 @@ from ..evaluation.scoring import score
 from ..trainers.rl.answers import UnlikeAnswersError
 from ..trainers.tracerl import LatentTraceRLTrainer
 from ..trainers.tracerl_arguments import LatentTraceRLTrainingArguments
-from .options import RecipeOptions
+from .vdlm_options import VDLMOptions
 
 # The planner has already learnt these rows' solutions, so a short stage gets what there is to get.
 DEFAULT_STEPS = 200
@@ -22,7 +22,7 @@ GUARDED_SCORES = ("answer_accuracy", "exact_match")
 class RLStage:
     """Checks the answers when it is made, before any training. `obstacle` says why it will not run, if it will not."""
 
-    def __init__(self, options: RecipeOptions, rows: Dataset, bounds: tuple[int, int], folder: str) -> None:
+    def __init__(self, options: VDLMOptions, rows: Dataset, bounds: tuple[int, int], folder: str) -> None:
         self.options, template = options, None
         self.obstacle = "rl_steps is 0" if options.rl_steps == 0 else None
         if options.planner_steps == 0 and options.rl_steps is None:

@@ -17,7 +17,7 @@ from ..data.answered import read_answers
 from ..data.cache import Encoding, LiveEncoding
 from ..data.encoded import AnsweredPrompts, EncodedPlans, EncodedPrompts
 from ..data.examples import as_dataset, read_prompts
-from ..data.sources import hold_out
+from ..data.holdout import hold_out
 from ..data.streaming import head, is_stream
 from ..evaluation.scoring import ONE_TEXT
 from ..models.draws import RowDraws
