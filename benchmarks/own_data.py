@@ -10,6 +10,7 @@ go to `vdlm train`. --data is a folder that holds countdown/, e2e/, webnlg/ and 
 
 import argparse
 import json
+import os
 import random
 import subprocess
 import sys
@@ -69,6 +70,7 @@ def vdlm_side(task, options, folder):
         start = now()
         subprocess.run([*command, "--cache_dir", cache], check=True)
         result = {"minutes": (now() - start) / 60, "flags": options.flags}
+        result["cpu_minutes"] = (os.times().children_user + os.times().children_system) / 60
     model, prompts = AutoModel.from_pretrained(folder / "model").to(default_device()), prompts_of(task.test)
     output = model.generate(prompts)
     scores, correct = task.score(task.test, dict(zip(prompts, output.texts, strict=True)))
