@@ -17,7 +17,7 @@ from vdlm_hf.data.encoded import plan_latents
 from vdlm_hf.data.tasks import GENERATED_TASKS
 from vdlm_hf.models.draws import RowDraws
 from vdlm_hf.models.vdlm.losses import draw_masks
-from vdlm_hf.trainers.context import predicted_latents
+from vdlm_hf.trainers.context import guessed_latents
 from vdlm_hf.trainers.muon import parameter_groups
 
 DEVELOPMENT_ROWS, PLANNER_RATE_FACTOR = 300, 0.5
@@ -25,7 +25,7 @@ DEVELOPMENT_ROWS, PLANNER_RATE_FACTOR = 300, 0.5
 
 class JointTrainer(RendererTrainer):
     def train(self):
-        self.plan_inputs.predict = lambda *inputs: predicted_latents(self.planner, *inputs)
+        self.plan_inputs.predict = lambda *inputs: guessed_latents(self.planner, *inputs)
         return super().train()
 
     def create_optimizer(self, model=None):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from torch.utils.data import Dataset, Sampler
@@ -10,8 +10,24 @@ from torch.utils.data import Dataset, Sampler
 BATCHES_PER_SORTED_GROUP = 16
 
 
-class Visits(Dataset[int]):
-    """A data set of visit numbers: visit `v` is to example `v % count`, and keys that visit's random draws.
+class Collates(Protocol):
+    def collate(self, keys: list[Any], /) -> dict[str, Any]: ...
+
+
+class Visit(NamedTuple):
+    """An item of a trainer's data set. Its example is encoded already, and `source` finds it by `key`."""
+
+    source: Collates
+    key: object
+
+
+def collate_visits(visits: Sequence[Visit]) -> dict[str, Any]:
+    """The default `data_collator` of the planner, renderer and RL trainers."""
+    return visits[0].source.collate([visit.key for visit in visits])
+
+
+class Visits(Dataset[Visit]):
+    """A data set of numbered visits: visit `v` is to example `v % count`, and keys that visit's random draws.
 
     So an example's masks and noise are new at each visit, and the same however batches are split or resumed.
     """
@@ -22,8 +38,12 @@ class Visits(Dataset[int]):
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __getitem__(self, visit: int) -> int:
-        return visit
+    def __getitem__(self, visit: int) -> Visit:
+        return Visit(self, visit)
+
+    def __iter__(self) -> Iterator[Visit]:
+        # Any number is a visit, so indexing alone would never end.
+        return map(self.__getitem__, range(len(self)))
 
     def collate(self, visits: list[int]) -> dict[str, Any]:
         raise NotImplementedError

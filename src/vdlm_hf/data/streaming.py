@@ -9,6 +9,7 @@ from datasets import Dataset
 from datasets import IterableDataset as StreamedRows
 from torch.utils.data import IterableDataset
 
+from .ordering import Visit
 from .tables import as_table
 
 ROWS_PER_READ = 1024
@@ -27,7 +28,7 @@ def head(rows: Any, size: int) -> Any:
     return head_of(rows, size) if is_stream(rows) else rows
 
 
-class StreamedVisits(IterableDataset[tuple[int, Any]]):
+class StreamedVisits(IterableDataset[Visit]):
     """Numbered examples without end: the stream starts again when it runs out.
 
     Args:
@@ -40,8 +41,8 @@ class StreamedVisits(IterableDataset[tuple[int, Any]]):
     ) -> None:
         self.rows, self.read, self.batch_of = rows, read, batch_of
 
-    def __iter__(self) -> Iterator[tuple[int, Any]]:
-        return enumerate(self._examples())
+    def __iter__(self) -> Iterator[Visit]:
+        return (Visit(self, numbered) for numbered in enumerate(self._examples()))
 
     def _examples(self) -> Iterator[Any]:
         for epoch in count():

@@ -1,12 +1,15 @@
 """Training arguments that every trainer shares."""
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 import torch
 from transformers import TrainingArguments
 
 from ..models.hardware import default_device, has_fast_bf16
+
+# Arguments that only the stock loss or a stock language model gives an effect to.
+WITHOUT_EFFECT = ("label_smoothing_factor", "neftune_noise_alpha", "use_liger_kernel", "label_names")
 
 
 @dataclass
@@ -20,7 +23,14 @@ class StageArguments(TrainingArguments):
         default=20_000, metadata={"help": "The first rows of a stream, from which sizes and statistics are taken."}
     )
 
+    def refuse(self, *names: str) -> None:
+        """Raise if any of these is not at its default, since it would have no effect."""
+        for option in fields(self):
+            if option.name in names and getattr(self, option.name) not in (option.default, None):
+                raise ValueError(f"`{option.name}` has no effect on this model's training. Leave it out.")
+
     def __post_init__(self) -> None:
+        self.refuse(*WITHOUT_EFFECT)
         device = torch.device("cpu") if self.use_cpu else default_device()  # type: ignore[has-type]
         # Without use_cpu, processes launched on a CPU-only host each believe that they are alone.
         self.use_cpu = device.type == "cpu"

@@ -8,9 +8,14 @@ import torch
 from safetensors import SafetensorError
 from transformers import TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import sort_checkpoints
+from transformers.trainer_utils import EvalLoopOutput, sort_checkpoints
 
 from ..hub.training import SharingTrainer
+
+REFUSED_KEYWORDS = {
+    "compute_loss_func": "Override `compute_loss` in a subclass.",
+    "model_init": "Make a new trainer for each model.",
+}
 
 
 def last_finished_checkpoint(output_dir: str | Path) -> str | None:
@@ -30,28 +35,39 @@ class StageTrainer(SharingTrainer):
     loss_is_scaled_for_ga = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        for name, remedy in REFUSED_KEYWORDS.items():
+            if kwargs.get(name) is not None:
+                raise ValueError(f"{type(self).__name__} would not use `{name}`. {remedy}")
         self._recorded: dict[bool, dict[str, list[torch.Tensor]]] = defaultdict(lambda: defaultdict(list))
+        # A scalar that is recorded in evaluation counts once for each of its batch's rows.
+        self.rows_in_batch = 1
         super().__init__(*args, **kwargs)
 
     def record(self, **figures: torch.Tensor) -> None:
-        """Keep scalars whose means go into the next log line, without waiting for the device."""
+        """Keep values whose means go into the next log line, without waiting for the device. NaN is left out."""
         for name, figure in figures.items():
-            self._recorded[self.model.training][name].append(figure.detach().float())
+            values = figure.expand(self.rows_in_batch) if figure.ndim == 0 and not self.model.training else figure
+            self._recorded[self.model.training][name].append(values.detach().float().flatten())
+
+    def _recorded_means(self, training: bool) -> dict[str, float]:
+        means = {}
+        for name, figures in self._recorded.pop(training, {}).items():
+            values = torch.cat(figures).to(self.args.device)
+            total, count = self.accelerator.reduce(torch.stack([values.nansum(), (~values.isnan()).sum()]), "sum")
+            means[name] = float(total / count)
+        return means
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        # `evaluate` returns this same dict, so it reports the recorded figures too.
-        prefix = next((key.removesuffix("runtime") for key in logs if key.endswith("_runtime")), "train_")
-        training = prefix == "train_"
-        for name, figures in self._recorded.pop(training, {}).items():
-            mean = self.accelerator.reduce(torch.stack(figures).mean().to(self.args.device), "mean").item()
-            logs[name if training else prefix + name] = mean
+        if "loss" in logs or "train_runtime" in logs:
+            logs |= self._recorded_means(training=True)
         super().log(logs, start_time)
 
-    def prediction_step(
-        self, model: torch.nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any
-    ) -> tuple[torch.Tensor, None, None]:
-        with torch.no_grad():
-            return self.compute_loss(model, self._prepare_inputs(inputs)).mean(), None, None
+    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> EvalLoopOutput:
+        self._recorded.pop(False, None)
+        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+        for name, mean in self._recorded_means(training=False).items():
+            output.metrics.setdefault(f"{metric_key_prefix}_{name}", mean)
+        return output
 
     def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:

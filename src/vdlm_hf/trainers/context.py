@@ -8,10 +8,10 @@ import torch
 from torch.nn import functional as F
 
 from ..data.encoded import plan_latents
-from ..models.batching import padded_size
 from ..models.draws import RowDraws
 from ..models.generation import evaluation_mode
 from ..models.vdlm import VDLMForLatentDiffusion
+from ..models.vdlm.likelihood import predicted_latents
 from ..models.vec2text import Vec2TextCorrector
 from ..models.vec2text.context import SpanTokens
 from ..models.vec2text.modeling import PlansInContext
@@ -32,17 +32,11 @@ def draw_steps(span_mask: torch.Tensor, draws: RowDraws, left_to_right_share: fl
     return steps.masked_fill(~span_mask, slots)
 
 
-def predicted_latents(
+def guessed_latents(
     model: VDLMForLatentDiffusion, batch: Batch, latents: torch.Tensor, steps: torch.Tensor
 ) -> torch.Tensor:
-    """`latents` as the planner predicts them, each from the prompt and the spans of earlier steps."""
-    rows, slots = batch["span_mask"].nonzero().T
-    # Spans of one step share a pass.
-    views, places = torch.stack([rows, steps[rows, slots]], 1).unique(dim=0, return_inverse=True)
-    rows, step = torch.cat([views, views[:1].expand(padded_size(len(views), 32) - len(views), 2)]).T
-    prompts = model.planner.read_prompts(*model.prompt_states(**batch["prompts"])).selected(rows)
-    predicted = model.planner(prompts, latents[rows], steps[rows] >= step[:, None]).latents
-    return latents.masked_scatter(batch["span_mask"][..., None], predicted[places, slots])
+    prompts = model.planner.read_prompts(*model.prompt_states(**batch["prompts"]))
+    return predicted_latents(model.planner, prompts, latents, batch["span_mask"], steps)
 
 
 def covariance(predicted: torch.Tensor, latents: torch.Tensor, span_mask: torch.Tensor) -> float:
@@ -53,12 +47,13 @@ def covariance(predicted: torch.Tensor, latents: torch.Tensor, span_mask: torch.
     return float((predicted * (latents - centres) * weights).sum() / degrees_of_freedom.clamp(min=1))
 
 
-def span_figures(logits: torch.Tensor, spans: SpanTokens) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The summed cross-entropy, the number of spans with a wrong token, and the number of spans."""
+def span_figures(logits: torch.Tensor, spans: SpanTokens) -> tuple[torch.Tensor, torch.Tensor]:
+    """The summed cross-entropy, and at each span's first token whether the span has a wrong one. NaN elsewhere."""
     real = spans.remaining > 0
-    labels, numbers = spans.labels[real], (spans.positions[real] == 0).cumsum(0)
-    mistakes = torch.zeros_like(numbers).index_add(0, numbers - 1, (logits.argmax(1) != labels).long())
-    return F.cross_entropy(logits, labels, reduction="sum"), mistakes.count_nonzero(), numbers[-1]
+    labels, positions = spans.labels[real], spans.positions[real]
+    starts, firsts = torch.arange(len(labels), device=labels.device) - positions, positions == 0
+    mistakes = torch.zeros_like(starts).index_add(0, starts, (logits.argmax(1) != labels).long())
+    return F.cross_entropy(logits, labels, reduction="sum"), torch.where(firsts, mistakes > 0, torch.nan)
 
 
 @dataclass
@@ -80,7 +75,7 @@ class PlanInputs:
         if self.planner is None:
             return latents
         with evaluation_mode(self.planner.planner):
-            return predicted_latents(self.planner, batch, latents, steps)
+            return guessed_latents(self.planner, batch, latents, steps)
 
     def __call__(
         self, batch: Batch, draws: RowDraws, left_to_right_share: float = LEFT_TO_RIGHT_SHARE

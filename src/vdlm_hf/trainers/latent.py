@@ -1,14 +1,16 @@
 """What the trainers that work on an encoder's latents have in common."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
+from torch.utils.data import DataLoader
 from transformers import get_scheduler
 
 from ..data.cache import Encoding, LiveEncoding
-from ..data.ordering import Visits, VisitSampler
+from ..data.ordering import Visits, VisitSampler, collate_visits
 from ..data.streaming import StreamedVisits, is_stream
 from ..models.generation import evaluation_mode
 from ..models.loading import without_wrapper
@@ -49,7 +51,11 @@ class LatentTrainer(StageTrainer):
         # An adapter is of use alone only on a base that is saved somewhere, and that the data did not change.
         self.saves_merged = peft_config is not None and not is_as_saved(model)
         # The model's tokenizers are its own to save.
-        kwargs.pop("processing_class", None)
+        if (tokenizer := kwargs.pop("processing_class", None)) is not None:
+            own = [owner.tokenizer.get_vocab() for owner in model.tokenizer_owners().values() if owner.tokenizer]
+            if tokenizer.get_vocab() not in own:
+                raise ValueError("This model reads text with its own tokenizers. Leave `processing_class` out.")
+        kwargs["data_collator"] = kwargs.get("data_collator") or collate_visits
         model = with_adapter(model, peft_config)
         super().__init__(model, args, train_dataset=train_dataset, eval_dataset=eval_dataset, **kwargs)
 
@@ -63,6 +69,10 @@ class LatentTrainer(StageTrainer):
         raise NotImplementedError
 
     def trained_parts(self) -> list[nn.Module]:
+        raise NotImplementedError
+
+    def predictions(self, model: nn.Module, batch: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+        """A batch's predictions and labels, for `compute_metrics` and `predict`."""
         raise NotImplementedError
 
     def development_figures(self, batch: dict[str, Any]) -> torch.Tensor:
@@ -81,7 +91,10 @@ class LatentTrainer(StageTrainer):
         """Up to `most` evenly spaced examples, collated by length."""
         rows = sorted(range(0, len(data), -(-len(data) // most)), key=data.lengths.__getitem__)
         size = self.args.per_device_train_batch_size
-        return [data.collate(rows[start : start + size]) for start in range(0, len(rows), size)]
+        return [self.collate(data, rows[start : start + size]) for start in range(0, len(rows), size)]
+
+    def collate(self, data: Visits, visits: list[int]) -> dict[str, Any]:
+        return self.data_collator([data[visit] for visit in visits])
 
     def can_stop_early(self) -> bool:
         return True
@@ -149,12 +162,27 @@ class LatentTrainer(StageTrainer):
         return super().evaluate(self.encode_splits(eval_dataset), *args, **kwargs)
 
     def predict(self, test_dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        """The metrics alone. For texts, call the model's `generate`."""
         return super().predict(self.encode_splits(test_dataset), *args, **kwargs)
 
-    def _get_dataloader(self, dataset: Visits, *args: Any, **kwargs: Any) -> Any:
-        self.data_collator = dataset.collate
-        return super()._get_dataloader(dataset, *args, **kwargs)
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
+        return super().get_eval_dataloader(self.encode_splits(eval_dataset))
+
+    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(inputs, Mapping) or "visits" not in inputs:
+            raise ValueError(
+                "`data_collator` must return a batch as `vdlm_hf.data.ordering.collate_visits` makes it. "
+                "Call that function on the features, and change its result."
+            )
+        return super()._prepare_inputs(inputs)
+
+    @torch.no_grad()
+    def prediction_step(
+        self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: Any = None
+    ) -> tuple[Any, Any, Any]:
+        batch = self._prepare_inputs(inputs)
+        self.rows_in_batch = len(batch["visits"])
+        loss = self.compute_loss(model, batch).mean()
+        return (loss, None, None) if prediction_loss_only else (loss, *self.predictions(model, batch))
 
     def _get_train_sampler(self, train_dataset: Any = None) -> VisitSampler:
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
@@ -162,7 +190,7 @@ class LatentTrainer(StageTrainer):
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         args = self.args
-        if self.optimizer is None and args.use_muon:  # type: ignore[has-type]
+        if self.optimizer is None and args.use_muon and not self.optimizer_cls_and_kwargs:  # type: ignore[has-type]
             groups = parameter_groups(model or self.model, args.weight_decay, self.rate_factors())
             self.optimizer = MuonWithAdamW(
                 groups, args.learning_rate, (args.adam_beta1, args.adam_beta2), args.adam_epsilon

@@ -39,6 +39,10 @@ class LatentArguments(EncoderOptions, StageArguments):
     has_default_length = False
 
     def __post_init__(self) -> None:
+        # Batches are always of similar length, and an epoch's last one is filled up.
+        self.refuse("train_sampling_strategy", "dataloader_drop_last", "remove_unused_columns")
+        if "inputs" in self.include_for_metrics:
+            raise ValueError("A batch has no single tensor of inputs. Take `inputs` out of `include_for_metrics`.")
         may_choose = self.optim == TrainingArguments.optim and not self.shards_weights
         self.has_default_optimizer = self.use_muon is None and may_choose
         if self.use_muon is None:

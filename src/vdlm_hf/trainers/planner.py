@@ -11,6 +11,7 @@ from ..data.cache import Encoding
 from ..data.encoded import EncodedPlans, plan_latents
 from ..data.examples import Example, distinct_spans, fit_to_slots, read_examples
 from ..data.streaming import head
+from ..models.batching import IGNORED
 from ..models.draws import RowDraws
 from ..models.vdlm import VDLMConfig, VDLMForLatentDiffusion
 from ..models.vdlm.losses import draw_masks
@@ -118,6 +119,12 @@ class PlannerTrainer(LatentTrainer):
         known = (plans["latents"].square().mean(-1) * plans["masked"]).sum()
         slots = plans["masked"].numel()
         return torch.stack([output.loss * slots, (output.losses["latent"] + output.losses["stop"]) * slots, known])
+
+    def predictions(self, model: nn.Module, batch: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+        """[rows, slots, size] latents as predicted from the prompt alone, and the true ones with -100 at pads."""
+        latents, span_mask = plan_latents(batch, self.base_model.encoder), batch["span_mask"]
+        output = model(**batch["prompts"], latents=latents, masked=torch.ones_like(span_mask))
+        return output.latents, latents.masked_fill(~span_mask[..., None], IGNORED)
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
         plans = masked_plans(inputs, self.base_model, self.args)

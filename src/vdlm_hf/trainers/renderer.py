@@ -163,7 +163,7 @@ class RendererTrainer(LatentTrainer):
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         args = self.args
-        if self.optimizer is None and args.has_default_optimizer and not args.use_muon:
+        if self.optimizer is None and args.has_default_optimizer and not (args.use_muon or self.optimizer_cls_and_kwargs):
             groups = parameter_groups(model or self.model, args.weight_decay, PRETRAINED_RATE_FACTORS)
             groups = [group | {"lr": args.learning_rate * group["rate_factor"]} for group in groups]
             # The first group's rate is the one that is logged.
@@ -228,7 +228,7 @@ class RendererTrainer(LatentTrainer):
         if not model.training:
             texts = renderer.invert(renderer.encoder.project(inputs["embeddings"]), check_scale=False).texts
             matches = [a == b for a, b in zip(texts, decode_texts(renderer.tokenizer, truths), strict=True)]
-            self.record(exact_match=torch.tensor(matches).float().mean())
+            self.record(exact_match=torch.tensor(matches))
         # A fixed divisor gives every token the same weight, however a batch is split.
         return loss * sum(map(len, truths)) / (len(truths) * self.mean_tokens)
 
@@ -238,7 +238,20 @@ class RendererTrainer(LatentTrainer):
         for share in (LEFT_TO_RIGHT_SHARE, 1.0):
             plans = self.plan_inputs(batch["plans"], RowDraws(self.args.seed, batch["visits"]), share)
             figures.append(span_figures(self.base_model(plans=plans).plan_logits, plans.spans))
-        return torch.stack([figures[0][0], *figures[1][1:]])
+        (loss, _), (_, wrong) = figures
+        return torch.stack([loss, wrong.nansum(), wrong.isfinite().sum()])
+
+    def predictions(self, model: nn.Module, batch: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Teacher-forced [examples, tokens, vocabulary] logits, and labels with -100 at padding.
+
+        In context an example is a row, its spans end to end. Otherwise it is a span, and the hypothesizer writes it.
+        """
+        if not self.base_model.reads_context:
+            return model(self.base_model.encoder.project(batch["embeddings"]), batch["labels"]).logits, batch["labels"]
+        with self.accelerator.autocast():
+            plans = self.plan_inputs(batch["plans"], RowDraws(self.args.seed, batch["visits"]), 1.0)
+        labels, logits = plans.spans.labels, model(plans=plans).plan_logits
+        return logits.new_zeros(*labels.shape, logits.shape[1]).index_put((labels != IGNORED,), logits), labels
 
     def _context_loss(self, model: nn.Module, inputs: dict[str, Any]) -> torch.Tensor:
         draws, lone = RowDraws(self.args.seed, inputs["visits"]), {}
@@ -249,8 +262,8 @@ class RendererTrainer(LatentTrainer):
             labels = F.pad(labels, (0, padded_size(labels.shape[1], 16) - labels.shape[1]), value=IGNORED)
             lone = {"embeddings": self._noisy_targets(inputs, False, draws), "labels": labels}
         output = model(plans=plans, **lone)
-        total, wrong, spans = span_figures(output.plan_logits, plans.spans)
-        self.record(context_loss=total / len(output.plan_logits), exact_match=1 - wrong / spans)
+        total, wrong = span_figures(output.plan_logits, plans.spans)
+        self.record(context_loss=total / len(output.plan_logits), exact_match=1 - wrong)
         if lone:
             self.record(hypothesizer_loss=output.loss)
             total = total + output.loss * (lone["labels"] != IGNORED).sum()

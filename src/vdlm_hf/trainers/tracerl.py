@@ -1,7 +1,6 @@
 """Stage II: post-train a planner from rewards, in latent space."""
 
 import copy
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +19,7 @@ from ..data.examples import as_dataset, read_prompts
 from ..data.holdout import hold_out
 from ..data.streaming import head, is_stream
 from ..evaluation.scoring import ONE_TEXT
+from ..models.batching import IGNORED
 from ..models.draws import RowDraws
 from ..models.generation import evaluation_mode
 from ..models.vdlm import VDLMForLatentDiffusion
@@ -35,7 +35,7 @@ from .rl.ppo import Critic, Experience, collect, new_value_network, ppo_loss
 from .rl.replay import replay
 from .rl.rewards import ANSWER_REWARD, RewardFunction, Rewards
 from .rl.rollout import Exploration, last_slot, roll_out
-from .starting import load_if_ours
+from .starting import load_if_ours, refuse_another_encoder, refuse_conflicts
 from .tracerl_arguments import LatentTraceRLTrainingArguments
 
 CALIBRATION_SHARE, MOST_CALIBRATION_PROMPTS = 0.1, 256
@@ -81,6 +81,8 @@ class LatentTraceRLTrainer(LatentTrainer):
         planner = load_if_ours(model, args)
         if not isinstance(planner, VDLMForLatentDiffusion):
             raise ValueError("Latent TraceRL needs a trained planner. Name one with --model_name_or_path.")
+        refuse_another_encoder(args, planner.encoder)
+        refuse_conflicts(args, {name: getattr(planner.config, name) for name in ("min_span_chars", "max_span_chars")})
         self.model, self.args = planner.to(args.device), args
         self.rewards = Rewards(reward_funcs, args, planner)
         self.supervised = None if sft_dataset is None else self._encode_solutions(sft_dataset)
@@ -126,7 +128,7 @@ class LatentTraceRLTrainer(LatentTrainer):
         """Check the answers and set the threshold, on rows then held out. True if the rewards have gradients."""
         kept, held = hold_out(data.prompts, CALIBRATION_SHARE, MOST_CALIBRATION_PROMPTS, self.args.seed)
         rows = (held + kept)[:MOST_CALIBRATION_PROMPTS]
-        plan = self._greedy_plan(data, rows)
+        plan = self._greedy_plan(self._prepare_input(data.collate(rows)))
         if data.key is not None:
             finals = plan.latents[last_slot(plan.span_mask)]
             data.key.require_likeness(rows, finals)
@@ -142,10 +144,10 @@ class LatentTraceRLTrainer(LatentTrainer):
         return self.rewards.differentiable
 
     @torch.no_grad()
-    def _greedy_plan(self, data: RewardedPrompts, rows: list[int]) -> Plan:
+    def _greedy_plan(self, batch: dict[str, Any]) -> Plan:
         model = self.base_model
-        prompts = model.planner.read_prompts(*model.prompt_states(**self._prepare_input(data.encoded.collate(rows))))
-        return roll_out(model, prompts, 1, None, RowDraws(self.args.seed, rows)).plan
+        prompts = model.planner.read_prompts(*model.prompt_states(**batch["prompts"]))
+        return roll_out(model, prompts, 1, None, RowDraws(self.args.seed, batch["rows"])).plan
 
     def _rewards(self, plan: Plan, data: RewardedPrompts, rows: list[int]) -> tuple[torch.Tensor, dict[str, Any]]:
         def log_metric(name: str, value: float) -> None:
@@ -269,27 +271,31 @@ class LatentTraceRLTrainer(LatentTrainer):
             self._side_networks().load_state_dict(shared["networks"])
             self.rewards.threshold, self.experiences = shared["threshold"], own["experiences"]
 
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> EvalLoopOutput:
+        self.evaluated = dataloader.dataset
+        return super().evaluation_loop(dataloader, *args, **kwargs)
+
     @torch.no_grad()
-    def evaluation_loop(self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
-        """The reward of noise-free plans, and how their rendered answers fare. Every process scores every row."""
-        model, data, size = self.base_model, dataloader.dataset, self.args.per_device_eval_batch_size
-        figures = defaultdict(list)
-        with evaluation_mode(model):
-            for rows in (data.rows[start : start + size] for start in range(0, len(data), size)):
-                plan = self._greedy_plan(data, rows)
-                rewards = self._rewards(plan, data, rows)[1]
-                figures["reward"].append(self.rewards.weighted(list(rewards.values())))
-                if data.key is not None and model.renderer is not None:
-                    answers = np.array([data.key.answers[row] for row in rows])
-                    prompts = [data.prompts[row] for row in rows]
-                    generated = [steps[-1] for steps in model.generate(prompts, **ONE_TEXT).steps]
-                    rendered = [steps[-1] for steps in model.render(prompts, plan.latents, plan.span_mask)]
-                    figures["rendered_accuracy"].append(torch.tensor(answers == generated))
-                    figures["reward_agreement"].append(
-                        torch.tensor(answers == rendered) == rewards[ANSWER_REWARD].cpu()
-                    )
-        metrics = {
-            f"{metric_key_prefix}_{name}": torch.cat(parts).double().nanmean().item()
-            for name, parts in figures.items()
-        }
-        return EvalLoopOutput(predictions=None, label_ids=None, metrics=metrics, num_samples=len(data))
+    def prediction_step(
+        self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: Any = None
+    ) -> tuple[Any, Any, Any]:
+        """Records the reward of noise-free plans, and how their rendered answers fare.
+
+        The predictions are the plans' latents, with -100 at pads, and their rewards. The labels are the rows' indices.
+        """
+        batch, planner, data = self._prepare_inputs(inputs), self.base_model, self.evaluated
+        rows, self.rows_in_batch = batch["rows"], len(batch["rows"])
+        plan = self._greedy_plan(batch)
+        rewards = self._rewards(plan, data, rows)[1]
+        figures = {"reward": self.rewards.weighted(list(rewards.values()))}
+        if data.key is not None and planner.renderer is not None:
+            answers, prompts = np.array([data.key.answers[row] for row in rows]), [data.prompts[row] for row in rows]
+            generated = [steps[-1] for steps in planner.generate(prompts, **ONE_TEXT).steps]
+            rendered = [steps[-1] for steps in planner.render(prompts, plan.latents, plan.span_mask)]
+            figures["rendered_accuracy"] = plan.latents.new_tensor(answers == generated)
+            figures["reward_agreement"] = plan.latents.new_tensor(answers == rendered) == rewards[ANSWER_REWARD]
+        self.record(**{name: self.accelerator.gather_for_metrics(row.float()) for name, row in figures.items()})
+        if prediction_loss_only:
+            return None, None, None
+        latents = plan.latents.masked_fill(~plan.span_mask[..., None], IGNORED)
+        return None, (latents, figures["reward"]), torch.tensor(rows, device=latents.device)

@@ -87,7 +87,9 @@ class AnswerKey:
     def directions(self, count: int) -> torch.Tensor:
         """[size, at most count]: the orthonormal directions along which the candidates differ most."""
         centred = self.latents - self.latents.mean(0)
-        return torch.linalg.eigh(centred.T @ centred).eigenvectors[:, -min(count, max(len(centred) - 1, 1)) :]
+        # Apple's GPUs have no `eigh`.
+        directions = torch.linalg.eigh((centred.T @ centred).cpu()).eigenvectors.to(centred.device)
+        return directions[:, -min(count, max(len(centred) - 1, 1)) :]
 
 
 def _closest(units: torch.Tensor, count: int) -> list[list[int]]:

@@ -53,19 +53,25 @@ def masked_mean(values: torch.Tensor, mask: torch.Tensor, dim: int | None = None
     return torch.where(mask, values, 0).sum(dim) / mask.sum(dim).clamp(min=1)
 
 
+def _centred(grouped: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    # From the group's own largest value, equal values differ by exactly 0. From their fp32 mean they may not.
+    shifted = grouped - grouped.masked_fill(~mask, -torch.inf).amax(1, keepdim=True)
+    return torch.where(mask, shifted - masked_mean(shifted, mask, 1)[:, None], 0)
+
+
 def standardized(values: torch.Tensor, mask: torch.Tensor, groups: int) -> torch.Tensor:
     """Mean 0 and variance 1 within each of `groups` consecutive parts. 0 outside the mask, and among equal values."""
-    grouped, mask = values.double().view(groups, -1), mask.reshape(groups, -1)
-    centred = torch.where(mask, grouped - masked_mean(grouped, mask, 1)[:, None], 0)
+    mask = mask.reshape(groups, -1)
+    centred = _centred(values.float().view(groups, -1), mask)
     deviation = masked_mean(centred.square(), mask, 1).sqrt()[:, None]
-    return torch.where(deviation > 1e-6, centred / deviation, 0).view(values.shape).float()
+    return torch.where(deviation > 1e-6, centred / deviation, 0).view(values.shape)
 
 
 def group_advantages(rewards: torch.Tensor, group_size: int, scale_by_group: bool) -> torch.Tensor:
     """Each reward less its prompt's mean, over its group's or the batch's deviation. 0 for one that is not finite."""
     if scale_by_group:
         return standardized(rewards, rewards.isfinite(), len(rewards) // group_size)
-    grouped = rewards.double().view(-1, group_size)
+    grouped = rewards.view(-1, group_size)
     if group_size > 1:
-        grouped = grouped - masked_mean(grouped, grouped.isfinite(), 1)[:, None]
+        grouped = _centred(grouped, grouped.isfinite())
     return standardized(grouped.flatten(), rewards.isfinite(), 1)

@@ -3,7 +3,9 @@
 import asyncio
 import inspect
 import math
+import reprlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -82,12 +84,18 @@ def _call(function: Callable[..., Any], name: str, inputs: dict[str, Any], plan:
         inputs = {key: value for key, value in inputs.items() if key in parameters}
     rewards = function(**inputs)
     if inspect.iscoroutine(rewards):
-        rewards = asyncio.run(rewards)
-    if not isinstance(rewards, torch.Tensor):
-        listed = [None] * len(plan.latents) if rewards is None else rewards
-        rewards = torch.tensor([math.nan if reward is None else float(reward) for reward in listed])
-    if rewards.shape != plan.latents.shape[:1]:
-        raise ValueError(
-            f"{name} must return one reward for each of {len(plan.latents)} plans, not {tuple(rewards.shape)}."
-        )
+        # In a thread of its own, since a notebook's thread has a running event loop already.
+        with ThreadPoolExecutor(1) as thread:
+            rewards = thread.submit(asyncio.run, rewards).result()
+    count = len(plan.latents)
+    wanted = f"{name} must return a list or tensor with one number, or None, for each of {count} plans"
+    try:
+        if not isinstance(rewards, torch.Tensor):
+            rewards = torch.tensor([math.nan if reward is None else float(reward) for reward in rewards])
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{wanted}, but returned {reprlib.repr(rewards)}.") from error
+    if rewards.shape != (count,):
+        raise ValueError(f"{wanted}, but returned the shape {tuple(rewards.shape)}.")
+    if rewards.isinf().any():
+        raise ValueError(f"{name} returned an infinite reward, which no average can use. Return a large finite one.")
     return rewards.to(plan.latents)
