@@ -68,3 +68,9 @@ def test_do_sample_is_a_flag_with_three_states():
     assert vars(parser.parse_args([])) == {}
     assert vars(parser.parse_args(["--do_sample", "--top_k", "3"])) == {"do_sample": True, "top_k": 3}
     assert vars(parser.parse_args(["--no-do_sample"])) == {"do_sample": False}
+
+
+@pytest.mark.parametrize("name", ["sequence_beam_width", "num_revisions", "num_return_sequences"])
+def test_a_setting_past_its_limit_is_refused_at_once(model, name):
+    with pytest.raises(ValueError, match=f"`{name}` is 1000000, which is over the limit"):
+        model.generate("Ava", **{name: 10**6})

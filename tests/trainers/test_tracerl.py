@@ -1,3 +1,4 @@
+import asyncio
 import copy
 import math
 
@@ -201,7 +202,12 @@ def test_conversational_rows_and_async_rewards_work_as_in_trl(build, model):
         return [c[0]["content"][:2] == p[0]["content"][:2] for p, c in zip(prompts, completions, strict=True)]
 
     rows = [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in ROWS[:8]]
-    assert build("rl", model, rows, extras={"reward_funcs": mentions_the_name}).evaluate(rows)["eval_reward"] == 1
+    trainer = build("rl", model, rows, extras={"reward_funcs": mentions_the_name})
+
+    async def in_a_notebook():
+        return trainer.evaluate(rows)
+
+    assert trainer.evaluate(rows)["eval_reward"] == asyncio.run(in_a_notebook())["eval_reward"] == 1
 
 
 def test_moving_the_end_earns_nothing(model):
@@ -223,7 +229,12 @@ def test_moving_the_end_earns_nothing(model):
         ([{"prompt": "a"}], {}, "no `answer` column"),
         ([{"prompt": "a", "answer": "x", "choices": ["y", "z"]}], {}, "Row 1: the answer 'x'"),
         (ROWS, {"estimator": "pathwise", "extras": {"reward_funcs": lambda completions: None}}, "needs rewards with"),
-        (ROWS, {"extras": {"reward_funcs": lambda latents: [1.0]}}, "one reward for each"),
+        (ROWS, {"extras": {"reward_funcs": lambda latents: [1.0]}}, "one number, or None, for each"),
+        (ROWS, {"extras": {"reward_funcs": lambda latents: 1.0}}, "but returned 1.0"),
+        (ROWS, {"extras": {"reward_funcs": lambda latents: None}}, "but returned None"),
+        (ROWS, {"extras": {"reward_funcs": lambda latents: [-math.inf] * len(latents)}}, "infinite reward"),
+        (ROWS, {"pooling": "cls"}, "`pooling` is 'cls'"),
+        (ROWS, {"latent_size": 7}, "`latent_size` is 7"),
         (ROWS, {"reward_weights": [1, 2]}, "1 rewards but 2"),
         (ROWS, {"estimator": "ppo", "sigma": 0}, "needs noise"),
     ],

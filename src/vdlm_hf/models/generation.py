@@ -67,10 +67,12 @@ class GenerationSettings(GenerationConfig):
     def validate(self, *args: Any, **kwargs: Any) -> None:
         """Raise `ValueError` for a setting that cannot work."""
 
-    def require_integer(self, name: str, minimum: int) -> None:
+    def require_integer(self, name: str, minimum: int, maximum: float = math.inf) -> None:
         value = getattr(self, name)
         if not isinstance(value, Integral) or value < minimum:
             raise ValueError(f"`{name}` must be a whole number of at least {minimum}, but is {value!r}.")
+        if value > maximum:
+            raise ValueError(f"`{name}` is {value}, which is over the limit of {maximum}. Lower it.")
 
     def to_dict(self) -> dict[str, Any]:
         return {**asdict(self), "transformers_version": transformers_version}

@@ -10,8 +10,9 @@ from ..evaluation.scoring import scorable, score
 from ..models.loading import renderer_of
 from ..models.vdlm import VDLMForLatentDiffusion
 from ..options import given
+from ..trainers.blindness import require_visible_text
 from ..trainers.latent import LatentTrainer
-from ..trainers.planner import PlannerTrainer, PlannerTrainingArguments
+from ..trainers.planner import PlannerTrainer, PlannerTrainingArguments, read_plans
 from ..trainers.renderer import RendererTrainer
 from ..trainers.renderer_arguments import RendererTrainingArguments
 from ..trainers.starting import load_if_ours, span_bounds
@@ -84,6 +85,8 @@ class VDLMRecipe(Recipe[VDLMOptions]):
             stages["renderer"] = RendererTrainer(model, renderer_args, self.rows.train)
         elif model.renderer is None:
             raise ValueError("--renderer_steps 0 needs a trained renderer. Name one with --renderer_name_or_path.")
+        elif not model.renders_in_context:
+            require_visible_text(read_plans(self.rows.train, model.config, options.seed), model.encoder)
         for trainer in stages.values() if self.rows.development else ():
             trainer.learn_from_held_out(self.rows.development)
         return stages

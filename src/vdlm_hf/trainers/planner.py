@@ -18,12 +18,12 @@ from ..models.vdlm.losses import draw_masks
 from ..models.vec2text import Vec2TextCorrector
 from ..models.with_encoder import ModelWithEncoder
 from ..options import given
+from .blindness import count_indistinguishable, require_room, require_visible_lengths
 from .latent import LatentTrainer
 from .latent_arguments import LatentArguments
 from .options import PlannerOptions
 from .sizing import PLANNER_SHAPE_OPTIONS, planner_shape, slots_for
 from .starting import (
-    count_indistinguishable,
     damped_occurrences,
     fit_latent_space,
     load_if_ours,
@@ -150,6 +150,8 @@ def _planner_for(
         refuse_conflicts(args, {"num_slots": slots})
     examples = list(fit_to_slots(examples, slots, args.seed))
     spans = distinct_spans(examples)
+    require_visible_lengths(examples, encoder)
+    require_room(spans, encoder, args.cache_for(encoder))
 
     model = start
     if not continuing:

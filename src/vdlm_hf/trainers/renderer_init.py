@@ -7,6 +7,7 @@ from ..models.vdlm import VDLMForLatentDiffusion
 from ..models.vec2text import Vec2TextCorrector
 from ..models.with_encoder import ModelWithEncoder
 from ..options import given
+from .blindness import require_room, require_visible_text
 from .renderer_arguments import RendererTrainingArguments
 from .sizing import renderer_shape
 from .starting import damped_occurrences, fit_latent_space, new_encoder, refuse_another_encoder, refuse_conflicts
@@ -28,6 +29,10 @@ def renderer_for(examples: list[Example], start: Any, args: RendererTrainingArgu
         encoder, backbone = new_encoder(args).to(args.device), start or backbone
         fit_latent_space(encoder, args.cache_for(encoder).spans(spans), damped_occurrences(examples), args.latent_size)
     in_context = _reads_context(renderer, isinstance(start, VDLMForLatentDiffusion), args)
+    if isinstance(start, ModelWithEncoder):
+        require_room(spans, encoder, args.cache_for(encoder))
+    if isinstance(start, VDLMForLatentDiffusion) and not in_context:
+        require_visible_text(examples, encoder)
     if renderer is None and not backbone:
         prompts = list(dict.fromkeys(example.prompt or "" for example in examples)) if in_context else None
         shape = renderer_shape(args, len(spans), args.device, in_context)

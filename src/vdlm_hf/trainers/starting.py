@@ -1,6 +1,5 @@
 """The model that a run starts from: a checkpoint, or new parts sized for the data."""
 
-import logging
 import math
 from collections import Counter
 from collections.abc import Iterable
@@ -27,8 +26,6 @@ GROWING_SETTINGS = (
     *("model_type", "num_slots", "separators", "max_prompt_tokens", "flow_head"),
     *("max_text_tokens", "corrector_is_trained", "reads_context"),
 )
-
-logger = logging.getLogger(__name__)
 
 
 def load_if_ours(model: Any, options: EncoderOptions) -> Any:
@@ -102,17 +99,6 @@ def damped_occurrences(examples: Iterable[Example]) -> list[int]:
     """
     counts = Counter(span for example in examples for span in example.target.spans)
     return [index for index, count in enumerate(counts.values()) for _ in range(math.isqrt(count))]
-
-
-def count_indistinguishable(spans: list[str], encoder: SpanEncoder) -> int:
-    """How many spans the encoder reads exactly as it reads another. No latent can tell those apart."""
-    count = len(spans) - len(set(map(tuple, encoder.span_ids(spans))))
-    if count:
-        logger.warning(
-            f"The encoder cannot tell {count} of {len(spans)} distinct spans from another: they differ only in case, "
-            "spacing or characters that it ignores. Only a renderer that reads its context can write them differently."
-        )
-    return count
 
 
 def fit_latent_space(encoder: SpanEncoder, embeddings: CachedRows, occurrences: list[int], size: int | None) -> None:

@@ -22,6 +22,8 @@ from .streaming import SpanStream
 # Long prompts make batches smaller, so that memory stays flat. A CPU gains nothing from large ones.
 CPU_TOKENS_PER_ROW, ACCELERATOR_TOKENS_PER_ROW = 64, 256
 BYTES_PER_TOKEN = 5
+# A wider beam makes batches smaller.
+ORDINARY_BEAM = 4
 SHORTER_PROMPT = "Shorten the prompt, or raise `max_prompt_tokens`."
 
 
@@ -90,6 +92,8 @@ class VDLMGenerationMixin(SettingsGenerationMixin):
     def _require_parts(self, settings: VDLMGenerationConfig) -> None:
         if settings.render and self.renderer is None:
             raise ValueError("This planner has no renderer. Train or attach one, or pass render=False for latents.")
+        if settings.max_new_tokens and not settings.render:
+            raise ValueError("`max_new_tokens` counts rendered tokens, and `render` is off. Leave one of them out.")
         if settings.num_return_sequences > 1 and not settings.is_random:
             raise ValueError(
                 "At `temperature` 0 a prompt has one text. Pass do_sample=True, or set `num_return_sequences` to 1."
@@ -122,6 +126,7 @@ class VDLMGenerationMixin(SettingsGenerationMixin):
         names = ["texts", "steps"] * settings.render + ["trace"] * settings.output_trace
         lists: dict[str, list[Any]] = {name: [None] * len(requests) for name in names}
         embedder, max_rows = HypothesisEmbedder(self.encoder), settings.batch_size
+        max_rows = max(1, max_rows * ORDINARY_BEAM // max(settings.sequence_beam_width, ORDINARY_BEAM))
         max_tokens = max_rows * (CPU_TOKENS_PER_ROW if self.device.type == "cpu" else ACCELERATOR_TOKENS_PER_ROW)
         for batch in batches_by_length(lengths, max_tokens, max_rows):
             draws = RowDraws(seed, [keys[i] for i in batch])

@@ -7,6 +7,8 @@ from typing import Any
 from ..generation import SamplingSettings
 from .sampling import ORDERS
 
+MOST_REVISIONS, WIDEST_BEAM, MOST_SAMPLES = 256, 256, 100_000
+
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class VDLMGenerationConfig(SamplingSettings):
@@ -69,11 +71,11 @@ class VDLMGenerationConfig(SamplingSettings):
         for name in ("num_steps", "max_new_tokens"):
             if getattr(self, name) is not None:
                 self.require_integer(name, minimum=1)
-        self.require_integer("num_revisions", minimum=0)
+        self.require_integer("num_revisions", 0, MOST_REVISIONS)
         self.require_integer("num_corrections", minimum=0)
-        self.require_integer("sequence_beam_width", minimum=0)
+        self.require_integer("sequence_beam_width", 0, WIDEST_BEAM)
         self.require_integer("batch_size", minimum=1)
-        self.require_integer("num_return_sequences", minimum=1)
+        self.require_integer("num_return_sequences", 1, MOST_SAMPLES)
         if not isinstance(self.threshold, Real) or not 0 <= self.threshold <= 1:
             raise ValueError(f"`threshold` is a probability, so it must be in 0..1, but is {self.threshold!r}.")
         if self.order not in ORDERS:
