@@ -1,5 +1,7 @@
 """`Trainer`'s keywords have their usual effect in the planner, renderer and RL trainers, or are refused."""
 
+import re
+
 import numpy as np
 import pytest
 import tiny
@@ -24,7 +26,7 @@ def test_compute_metrics_gets_what_predict_returns(build, model, stage):
     metrics, output = trainer.evaluate(ROWS[:10]), trainer.predict(ROWS[:10])
     assert metrics["eval_rows"] == output.metrics["test_rows"] == 10
     np.testing.assert_equal((seen[0].predictions, seen[0].label_ids), (output.predictions, output.label_ids))
-    figures = {name[5:]: value for name, value in metrics.items() if "time" not in name and "second" not in name}
+    figures = {name[5:]: value for name, value in metrics.items() if not re.search("time|second|epoch", name)}
     assert all(output.metrics[f"test_{name}"] == pytest.approx(value) for name, value in figures.items())
 
 

@@ -68,10 +68,14 @@ def require_visible_text(examples: Sequence[Example], encoder: SpanEncoder) -> N
     counts = Counter(span for example in examples for span in example.target.spans)
     # Of texts that are read alike, the commonest can still be learnt.
     spans = _read_alike((span for span, _ in counts.most_common()), encoder)
-    characters = Counter(character for span in distinct_spans(examples) for character in span if not character.isspace())
+    characters = Counter(
+        character for span in distinct_spans(examples) for character in span if not character.isspace()
+    )
     ordered = [character for character, _ in characters.most_common()]
     unread = (encoder.windows.ids([""])[0], encoder.windows.ids([encoder.tokenizer.unk_token or ""])[0])
-    unknown = [character for character, ids in zip(ordered, encoder.windows.ids(ordered), strict=True) if ids in unread]
+    unknown = [
+        character for character, ids in zip(ordered, encoder.windows.ids(ordered), strict=True) if ids in unread
+    ]
     lost_spans, lost_characters = {span for group in spans for span in group[1:]}, set(unknown[1:])
     lost = sum(
         any(span in lost_spans or not lost_characters.isdisjoint(span) for span in example.target.spans)

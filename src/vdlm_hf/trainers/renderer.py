@@ -163,7 +163,11 @@ class RendererTrainer(LatentTrainer):
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         args = self.args
-        if self.optimizer is None and args.has_default_optimizer and not (args.use_muon or self.optimizer_cls_and_kwargs):
+        if (
+            self.optimizer is None
+            and args.has_default_optimizer
+            and not (args.use_muon or self.optimizer_cls_and_kwargs)
+        ):
             groups = parameter_groups(model or self.model, args.weight_decay, PRETRAINED_RATE_FACTORS)
             groups = [group | {"lr": args.learning_rate * group["rate_factor"]} for group in groups]
             # The first group's rate is the one that is logged.
