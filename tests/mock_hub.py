@@ -17,7 +17,7 @@ class MockHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.private, self.messages = {}, set(), []
-        self.refuses = None
+        self.refuses = self.throttles = None
 
     def files(self, repo, revision="main"):
         return self.repos[repo][revision]
@@ -43,8 +43,8 @@ class Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(body)
 
-    def missing(self, what):
-        self.reply({"error": f"{what} not found"}, 404, X_Error_Code=f"{what}NotFound")
+    def missing(self, what, **headers):
+        self.reply({"error": f"{what} not found"}, 404, X_Error_Code=f"{what}NotFound", **headers)
 
     def do_POST(self):
         hub, path = self.server, urlsplit(self.path).path
@@ -83,6 +83,10 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         path = unquote(urlsplit(self.path).path).removeprefix("/api/models")
+        if path == "/api/whoami-v2":
+            return self.reply({"name": USER})
+        if self.server.throttles and self.server.throttles in path:
+            return self.reply({"error": "Too many requests"}, 429)
         found = re.fullmatch(r"/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", path)
         if not found or found[1] not in self.server.repos:
             return self.missing("Repo")
@@ -95,7 +99,7 @@ class Handler(BaseHTTPRequestHandler):
         if action == "tree" and (inside := [file for file in files if not name or file.startswith(f"{name}/")]):
             return self.reply([{"type": "file", "path": f, "size": len(files[f]), "oid": "0" * 40} for f in inside])
         if action in ("resolve", "tree"):
-            return self.missing("Entry")
+            return self.missing("Entry", X_Repo_Commit=commit_hash(files))
         facts = {"id": repo, "sha": commit_hash(files), "private": repo in self.server.private}
         return self.reply(facts | {"siblings": [{"rfilename": f} for f in files]})
 

@@ -11,8 +11,8 @@ import re
 from pathlib import Path
 
 from vdlm_hf.hub.cards import Run, read_card, render_card
+from vdlm_hf.hub.files import METRICS
 from vdlm_hf.models.loading import load_model
-from vdlm_hf.recipes.run_folder import METRICS
 
 SETTING_ROW = re.compile(r"^\| ([\w.]+) \| `([^`]*)` \|$", re.MULTILINE)
 # What a run's folder does not record: the title of its data, and a prompt in the form of that data.

@@ -1,7 +1,8 @@
-"""Write a file whole or not at all."""
+"""Write a file whole or not at all, and as readable as its neighbours."""
 
 import json
 import os
+import shutil
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -26,3 +27,12 @@ def write_json(path: Path, content: Any) -> None:
 
 def json_lines(rows: Iterable[Any]) -> str:
     return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def match_config_mode(folder: str | os.PathLike[str]) -> None:
+    """Give weights the permissions of the config beside them. safetensors ignores the umask, and writes 0600."""
+    if config := next(Path(folder).glob("*config.json"), None):
+        for path in Path(folder).glob("*.safetensors"):
+            # Some file systems have one mode for all files, and refuse a change.
+            if path.stat().st_mode != config.stat().st_mode and not path.is_symlink():
+                shutil.copymode(config, path)

@@ -6,8 +6,7 @@ from typing import Any
 
 from huggingface_hub import EvalResult, ModelCard
 
-from ..hub.cards import TASKS, Run, read_card, render_card, save_card
-from ..hub.files import read_metrics
+from ..hub.cards import TASKS, current_card, read_card, save_card
 from ..hub.stamp import is_edited, stamped, unstamped
 
 HEADER = """## Benchmarks
@@ -30,7 +29,7 @@ def require_generated_card(folder: object) -> None:
 def add_to_card(model: Any, folder: str | Path, results: dict[str, Any]) -> None:
     """Add a row and a `model-index` entry. They replace those of the same task, data and number of shots."""
     protocol, folder = results["protocol"], Path(folder)
-    card: Any = ModelCard(unstamped(read_card(folder)) or _new_card(model, folder))
+    card: Any = ModelCard(unstamped(current_card(folder, lambda: model)) or "")
     title = " ".join([results["task"], *(results["groups"] if len(results["groups"]) == 1 else ())])
     title = re.sub(r"[^\w ]", " ", title)
     # The rows' digest tells local copies and subsets apart without naming a file.
@@ -50,14 +49,12 @@ def add_to_card(model: Any, folder: str | Path, results: dict[str, Any]) -> None
     key = f"| {title} | {data} | {protocol['num_fewshot']} |"
     figures = ["" if results[name] is None else f"{results[name]:.4f}" for name in ("score", "stderr", "chance")]
     settings = ", ".join(f"`{name}={value}`" for name, value in protocol["settings"].items())
-    cells = [results["rows"], results["metric"], *figures, results["seed"], settings]
+    overlap = results.get("overlapping_prompts")
+    size = f"{results['rows']} ({overlap} prompts are in the training data)" if overlap else results["rows"]
+    cells = [size, results["metric"], *figures, results["seed"], settings]
 
     def with_row(section: re.Match[str]) -> str:
         rows = [row for row in (section[1] or "").splitlines() if not row.startswith(key)]
         return HEADER + "\n".join(sorted([*rows, f"{key} {' | '.join(map(str, cells))} |"])) + "\n\n"
 
     save_card(stamped(SECTION.sub(with_row, str(card), count=1)), folder)
-
-
-def _new_card(model: Any, folder: Path) -> str:
-    return unstamped(render_card(model, folder.resolve().name, Run(metrics=read_metrics(folder)))) or ""

@@ -4,18 +4,22 @@ import json
 import logging
 import math
 import re
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import EvalResult, ModelCard, ModelCardData
+from huggingface_hub import EvalResult, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ..data.tasks import GENERATED_TASKS
 from ..writing import write_atomically
+from .card_scores import describes, holds_our_scores, tied_to, with_scores_of
+from .metadata import listed, split_card, with_fields, without_local_base
 from .privacy import hub_id, public_settings
-from .stamp import is_edited, stamped, unstamped
+from .scores import read_metrics, weights_digest
+from .stamp import changed, is_edited, stamped, unstamped
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +38,17 @@ MEANINGS = {
     "loss": "The training objective, on the evaluation rows",
 }
 # Runs report these beside their scores. They describe the data or the hardware, not the model.
-NOT_A_SCORE = re.compile(r"(^|_)(rows|spans|runtime|seconds|per_second|epoch|step|time|flos)$")
+NOT_A_SCORE = re.compile(r"(^|_)(rows|spans|prompts|runtime|seconds|per_second|epoch|step|time|flos)$")
+# The metadata that describes one model. The rest, such as the licence, outlives a card.
+MODEL_FIELDS = (
+    "library_name",
+    "pipeline_tag",
+    "inference",
+    "base_model",
+    "base_model_relation",
+    "model-index",
+    "tags",
+)
 
 
 @dataclass
@@ -57,24 +71,50 @@ class Run:
 def write_card(
     model: Any, folder: str | Path, *, dataset_name: str | None, metrics: dict[str, float], settings: dict[str, Any]
 ) -> None:
-    """Write `folder/README.md`, unless a person has edited the one that is there. The arguments are those of `Run`."""
+    """Write the card of the model saved in `folder`, unless one there was edited. The arguments are those of `Run`."""
     save_card(render_card(model, Path(folder).resolve().name, Run(dataset_name, metrics, settings)), folder)
 
 
 def read_card(folder: str | Path) -> str:
     """The card in a folder, or "" if there is none."""
     path = Path(folder, CARD_NAME)
-    return path.read_text(encoding="utf-8") if path.is_file() else ""
+    return path.read_text(encoding="utf-8-sig") if path.is_file() else ""
 
 
 def save_card(card: str, folder: str | Path) -> None:
+    """The card's scores are taken to be those of the weights that the folder holds now."""
     path = Path(folder, CARD_NAME)
-    if is_edited(read_card(folder)):
+    if is_edited(old := read_card(folder)):
         logger.warning("Keeping %s, which was edited. Delete it to get a generated card.", path)
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     # A half-written card would pass for an edited one, and be kept for good.
-    write_atomically(path, card)
+    write_atomically(path, tied_to(inheriting(card, old), weights_digest(folder)))
+
+
+def current_card(folder: str | Path, load: Callable[[], Any]) -> str:
+    """The folder's card if it describes the weights there, or else one that does. `load` gives the folder's model."""
+    card = read_card(folder)
+    is_current = holds_our_scores(card) and describes(card, folder)
+    if is_edited(card):
+        if holds_our_scores(card) and not is_current:
+            logger.warning(
+                "The scores in %s are those of other weights, so they are left out.", Path(folder, CARD_NAME)
+            )
+            card = with_scores_of(card)
+        return without_local_base(card)
+    if not is_current:
+        card = inheriting(render_card(load(), Path(folder).resolve().name, Run(metrics=read_metrics(folder))), card)
+    return tied_to(card, weights_digest(folder))
+
+
+def inheriting(card: str, old: str) -> str:
+    """A generated card with the licence and the other metadata that the card it replaces had, and it lacks."""
+    own, metadata = split_card(card)[0], split_card(without_local_base(old))[0]
+    outdated = (*MODEL_FIELDS, "datasets") if holds_our_scores(old) else MODEL_FIELDS
+    kind_tags = [tag for tags in TAGS.values() for tag in tags]
+    fields = {str(name): value for name, value in metadata.items() if name not in (*own, *outdated)}
+    return with_metadata(card, tags=[tag for tag in listed(metadata.get("tags")) if tag not in kind_tags], **fields)
 
 
 def addressed_to(card: str, repo_id: str) -> str:
@@ -87,16 +127,14 @@ def addressed_to(card: str, repo_id: str) -> str:
     return stamped(re.sub(r"^checkpoint = .*$", f'checkpoint = "{repo_id}"', text, count=1, flags=re.MULTILINE))
 
 
-def with_metadata(card: str, *, tags: str | list[str] | None = None, **fields: Any) -> str:
-    """The card with further tags, and with other fields set. A generated card stays one."""
-    if not tags and not fields:
-        return card
-    text = unstamped(card)
-    parsed = ModelCard(text or card)
-    added = [tags] if isinstance(tags, str) else tags or []
-    for name, value in (fields | {"tags": list(dict.fromkeys([*(parsed.data.get("tags") or ()), *added]))}).items():
-        parsed.data[name] = value
-    return str(parsed) if text is None else stamped(str(parsed))
+def with_metadata(card: str, /, **fields: Any) -> str:
+    """The card with these fields set, and with any `tags` added to its own. A generated card stays one."""
+    own = listed(split_card(card)[0].get("tags"))
+    added = [tag for tag in listed(fields.get("tags")) if tag not in own]
+    fields = {name: value for name, value in fields.items() if name != "tags"} | (
+        {"tags": own + added} if added else {}
+    )
+    return changed(card, lambda text: with_fields(text, fields))
 
 
 def render_card(model: Any, name: str, run: Run) -> str:

@@ -32,6 +32,20 @@ def public_settings(settings: Mapping[str, Any], prefix: str = "") -> Iterator[t
             yield f"{prefix}{name}", value
 
 
+def without_private_text(content: Any) -> Any:
+    """JSON content without the strings that hold a path, a file's name or a token."""
+    if isinstance(content, dict):
+        pairs = ((name, value) for name, value in content.items() if not (_is_private(name) or _is_private(value)))
+        return {name: without_private_text(value) for name, value in pairs}
+    if isinstance(content, list):
+        return [without_private_text(item) for item in content if not _is_private(item)]
+    return content
+
+
+def _is_private(value: Any) -> bool:
+    return isinstance(value, str) and any(pattern.search(value) for pattern in (HUB_TOKEN, PATH_INSIDE, FILE_NAME))
+
+
 def _is_public(name: str, value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(_is_public(name, item) for item in value)

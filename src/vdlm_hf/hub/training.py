@@ -4,7 +4,7 @@ import logging
 import shutil
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -12,10 +12,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from huggingface_hub import HfApi
-from transformers import Trainer, TrainingArguments
+from huggingface_hub.errors import HFValidationError
+from huggingface_hub.utils import httpx
+from transformers import Trainer, TrainerState, TrainingArguments
 from transformers.utils import PushInProgress
 
-from ..writing import write_atomically
+from ..writing import match_config_mode, write_atomically
 from .cards import CARD_NAME, Run, render_card, save_card, with_metadata
 from .files import PUBLISHED, find_files
 from .pushing import push_folder, require_private
@@ -42,13 +44,24 @@ class SharingTrainer(Trainer):
     Attributes:
         dataset_name: For the card: a Hub id or a path, `None` for the built-in word problems, "" if unknown.
         eval_dataset_name: For the card, if the evaluation rows come from another data set.
+        overlapping_prompts: For the card: how many evaluation prompts are training prompts too, if that is known.
     """
 
     dataset_name: str | None = ""
     eval_dataset_name: str | None = None
+    overlapping_prompts: int | None = None
     push_in_progress: Any
+    # The run and the step whose weights `output_dir` holds.
+    _saved_at: tuple[TrainerState, int] | None = None
     _model_name: str | None = None
     _card_metadata: dict[str, Any] = {}
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.args.hub_private_repo and not self.args.push_to_hub:
+            # The push may never come, and checks again if it does, so training needs no connection.
+            with suppress(OSError, HFValidationError, httpx.TransportError):
+                require_private(self._repo_name(), self.args.hub_token)
 
     def whole_model(self) -> Any:
         """What is shared in place of `self.model`, if that would not be of use alone."""
@@ -60,7 +73,7 @@ class SharingTrainer(Trainer):
         super().init_hf_repo(*args, **kwargs)
         # Now, and not once the training is done.
         if self.args.hub_private_repo and self.is_world_process_zero():
-            require_private(HfApi(token=kwargs.get("token") or self.args.hub_token), self.hub_model_id)
+            require_private(self.hub_model_id, kwargs.get("token") or self.args.hub_token)
 
     def create_model_card(
         self,
@@ -77,12 +90,17 @@ class SharingTrainer(Trainer):
         given = {"tags": tags, "license": license, "language": language}
         self._card_metadata = self._card_metadata | {name: value for name, value in given.items() if value}
         if self.args.should_save:
-            save_card(self._card(), self.args.output_dir)
+            is_saved = self._saved_at == (self.state, self.state.global_step)
+            save_card(self._card(with_scores=is_saved), self.args.output_dir)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         folder = output_dir or self.args.output_dir
         with self._card_kept(folder):
             super().save_model(folder, _internal_call=True)
+        if self.args.should_save:
+            match_config_mode(folder)
+        if Path(folder).resolve() == Path(self.args.output_dir).resolve():
+            self._saved_at = (self.state, self.state.global_step)
         if _internal_call:
             return
         if self.args.should_save:
@@ -140,7 +158,8 @@ class SharingTrainer(Trainer):
     ) -> Any:
         more |= {"private": self.args.hub_private_repo if private is None else private}
         more |= {"token": token or self.args.hub_token, "revision": revision or self.args.hub_revision}
-        return partial(push_folder, repo_id=self.hub_model_id, commit_message=message, **more)
+        # The files were written just now, and loading them in a thread or on one rank would disturb training.
+        return partial(push_folder, repo_id=self.hub_model_id, commit_message=message, verify=False, **more)
 
     def _in_background(self, push: Callable[[str], Any], fill: Callable[[str], None]) -> Future:
         # From a copy, since training may overwrite or delete the original meanwhile.
@@ -168,14 +187,18 @@ class SharingTrainer(Trainer):
         if before is not None and path.read_bytes() != before:
             write_atomically(path, memoryview(before))
 
-    def _card(self) -> str:
+    def _repo_name(self) -> str:
+        return str(self.args.hub_model_id or Path(self.args.output_dir).resolve().name)
+
+    def _card(self, with_scores: bool = True) -> str:
         args, stock = self.args, {field.name for field in fields(TrainingArguments)}
         shown = [*STOCK_SETTINGS, *(field.name for field in fields(args) if field.name not in stock)]
         settings = {"trainer": type(self).__name__, "steps": self.state.global_step, "processes": args.world_size}
         settings |= {name: getattr(args, name) for name in shown} | {"eval_dataset_name": self.eval_dataset_name}
         model = self.whole_model() or self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        name = self._model_name or Path(args.hub_model_id or Path(args.output_dir).resolve()).name
-        card = render_card(model, name, Run(self.dataset_name, self._current_scores(), settings))
+        name = self._model_name or self._repo_name().rpartition("/")[2]
+        scores = self._current_scores() | {"overlapping_prompts": self.overlapping_prompts} if with_scores else {}
+        card = render_card(model, name, Run(self.dataset_name, scores, settings))
         return with_metadata(card, **self._card_metadata)
 
     def _current_scores(self) -> dict[str, Any]:

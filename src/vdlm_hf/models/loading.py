@@ -10,9 +10,9 @@ from .base import VersionedConfig
 from .vec2text import Vec2TextCorrector
 
 
-def load_config(name: str, revision: str | None = None) -> Any:
+def load_config(name: str, revision: str | None = None, token: str | bool | None = None) -> Any:
     try:
-        return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        return AutoConfig.from_pretrained(name, revision=revision, token=token, trust_remote_code=False)
     except OSError as error:
         if Path(name).exists():
             raise
@@ -20,16 +20,17 @@ def load_config(name: str, revision: str | None = None) -> Any:
         raise ValueError(f"There is no folder {name}, and the Hub gave no such model ({reason})") from error
 
 
-def load_model(name: str, revision: str | None = None) -> Any:
+def load_model(name: str, revision: str | None = None, token: str | bool | None = None) -> Any:
     """One of the three models, or a PEFT adapter on one, from a folder or Hub id."""
-    options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
-    if find_adapter_config_file(name, revision=revision) is None:
+    if find_adapter_config_file(name, revision=revision, token=token) is None:
         # Checked first, since a foreign model's weights may take long to download.
-        _require_ours(load_config(name, revision), name)
+        _require_ours(load_config(name, revision, token), name)
     elif not is_peft_available():
         raise ValueError(f'{name} is a PEFT adapter. In the clone of vdlm_hf, run: pip install ".[peft]"')
-    model = AutoModel.from_pretrained(name, **options)
+    model = AutoModel.from_pretrained(name, revision=revision, token=token, trust_remote_code=False)
     _require_ours(model.config, name)
+    if broken := next((key for key, weight in model.named_parameters() if weight.isnan().any()), None):
+        raise ValueError(f"In {name}, {broken} holds NaN. If training diverged, train again at a lower learning rate.")
     return model
 
 

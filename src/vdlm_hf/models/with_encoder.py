@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
 
 from .base import LibraryModel
 from .encoder import SpanEncoder
 from .generation import hub_options
+from .pretrained import saved_tokenizer
 
 RENDERER_TOKENIZER_FOLDER, ENCODER_TOKENIZER_FOLDER = "renderer_tokenizer", "encoder_tokenizer"
 
@@ -36,23 +36,19 @@ class ModelWithEncoder(LibraryModel):
         **kwargs: Any,
     ) -> Any:
         """As in transformers. `encoder_dtype` and `encoder_device` place an encoder that the checkpoint refers to."""
-        source, options = pretrained_model_name_or_path, hub_options(kwargs)
-        wants_report = kwargs.pop("output_loading_info", False)
-        model, report = super().from_pretrained(source, *args, output_loading_info=True, **kwargs)
-        if missing := sorted(report["missing_keys"]):
-            raise ValueError(
-                f"{source} lacks {len(missing)} weights of a {cls.__name__}, such as {missing[0]}. "
-                "Check that it is this kind of model, and that it was copied whole."
-            )
+        options = hub_options(kwargs)
+        loaded = super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+        model = loaded[0] if kwargs.get("output_loading_info") else loaded
         model.encoder.requires_grad_(False)
         model.encoder.backbone_dtype, model.encoder.backbone_device = encoder_dtype, encoder_device
-        root = options.pop("subfolder", "")
+        # For an adapter, this is its base.
+        source, root = model.name_or_path, options.pop("subfolder", "")
         for folder, owner in model.tokenizer_owners().items():
             subfolder = "/".join(filter(None, (root, folder)))
-            owner.tokenizer = AutoTokenizer.from_pretrained(
-                source, subfolder=subfolder, config=model.config, trust_remote_code=False, **options
-            )
-        return (model, report) if wants_report else model
+            owner.tokenizer = saved_tokenizer(source, model.config, subfolder=subfolder, **options)
+            if owner.tokenizer is None:
+                raise ValueError(f"{Path(source, subfolder)} lacks its tokenizer. Copy or download the model again.")
+        return loaded
 
     def save_pretrained(self, save_directory: str | PathLike, is_main_process: bool = True, **kwargs: Any) -> None:
         if is_main_process:

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ..claiming import Claim
-from ..hub.files import METRICS, read_metrics
-from ..writing import json_lines, write_atomically, write_json
+from ..hub.scores import read_metrics, write_metrics
+from ..writing import json_lines, write_atomically
 
 IDENTITY, PREDICTIONS, REPORT, WORK = "run.json", "predictions.jsonl", "report.html", "checkpoints"
 
@@ -29,5 +29,5 @@ class RunFolder:
     def finish(self, metrics: dict[str, Any], predictions: list[dict[str, str]]) -> None:
         """Called once the model is saved. The metrics come last, since they mark the run as finished."""
         write_atomically(self.path / PREDICTIONS, json_lines(predictions))
-        write_json(self.path / METRICS, metrics)
+        write_metrics(self.path, metrics)
         shutil.rmtree(self.work)

@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers.utils import is_peft_available
 
+from ..models.pretrained import reading_weights, require_whole
 from ..options import option
 
 # By model type: what gets an adapter, what is small enough to train in full, and what must never be adapted.
@@ -84,7 +85,12 @@ def merged_copy(adapted: Any) -> Any:
 def load_merged(adapter: str, load_base: Any) -> Any:
     """The adapter's base, loaded by `load_base(name)`, with the adapter folded in and every weight trainable."""
     base = load_base(_peft().PeftConfig.from_pretrained(adapter).base_model_name_or_path)
-    model = _peft().PeftModel.from_pretrained(base, adapter).merge_and_unload().requires_grad_(True)
+    with reading_weights(adapter):
+        adapted, saved = _peft().PeftModel.from_pretrained(base, adapter), _peft().load_peft_weights(adapter, "cpu")
+    # PEFT only warns of weights that the adapter lacks.
+    missing = _peft().get_peft_model_state_dict(adapted, save_embedding_layers=False).keys() - saved.keys()
+    require_whole({"missing_keys": missing, "mismatched_keys": ()}, adapter, "PEFT adapter")
+    model = adapted.merge_and_unload().requires_grad_(True)
     model.encoder.requires_grad_(False)
     model.name_or_path = ""
     return model

@@ -61,6 +61,7 @@ class SSMMDLM(SSMMDLMGenerationMixin, LibraryModel):
     supports_gradient_checkpointing = True
     _no_split_modules = ["DiTLayer"]
     _keep_in_fp32_modules_strict = ["lambda_head"]
+    optional_weights = ("lambda_head.",)
     _supports_sdpa = True
     _supports_attention_backend = True
 

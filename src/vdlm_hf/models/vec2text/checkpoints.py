@@ -1,7 +1,5 @@
 """Read vec2text's checkpoints as data: JSON and tensors, never code or pickled objects."""
 
-import json
-import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,12 +8,10 @@ from types import SimpleNamespace
 from typing import Any, ClassVar, Self
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
-from transformers import AutoTokenizer
 from transformers.utils import cached_file
 
 from ..generation import hub_options
+from ..pretrained import UnreadableError, find_file, first_line, load_tokenizer, read_json, read_tensors
 
 DEFAULT_SETTINGS = {
     "model_name_or_path": "t5-base",
@@ -34,28 +30,8 @@ def reading(what: str, remedy: str) -> Iterator[None]:
     """Report a missing or damaged file as bad input."""
     try:
         yield
-    except (OSError, SafetensorError, json.JSONDecodeError, UnicodeDecodeError) as error:
-        cause = str(error).partition("\n")[0].rstrip(".")
-        raise ValueError(f"Cannot read {what}: {cause}. {remedy}") from error
-
-
-def find_file(source: str, name: str, **options: Any) -> str | None:
-    # Offline, a file that the cache lacks is one that the repository lacks.
-    lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    return cached_file(source, name, **lenient, **options)
-
-
-def read_json(path: str) -> Any:
-    return json.loads(Path(path).read_bytes())
-
-
-def _read_shard(path: str) -> dict[str, torch.Tensor]:
-    if path.endswith(".safetensors"):
-        return load_file(path)
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
-        raise ValueError(f"{path} is damaged or holds more than tensors. Get a safetensors copy.") from error
+    except (OSError, UnreadableError) as error:
+        raise ValueError(f"Cannot read {what}: {first_line(error)}. {remedy}") from error
 
 
 def read_weights(source: str, **options: Any) -> dict[str, torch.Tensor]:
@@ -63,11 +39,11 @@ def read_weights(source: str, **options: Any) -> dict[str, torch.Tensor]:
     with reading(f"the weights of {source}", "Copy or download them again."):
         for name in WEIGHT_FILES:
             if path := find_file(source, name, **options):
-                return _read_shard(path)
+                return read_tensors(path)
             if index := find_file(source, f"{name}.index.json", **options):
                 shards = sorted(set(read_json(index)["weight_map"].values()))
                 paths = [cached_file(source, shard, **options) for shard in shards]
-                return {key: tensor for path in paths for key, tensor in _read_shard(path).items()}
+                return {key: tensor for path in paths for key, tensor in read_tensors(path).items()}
     raise ValueError(f"{source} holds neither {' nor '.join(WEIGHT_FILES)}, whole or sharded. Copy it again.")
 
 
@@ -75,9 +51,7 @@ def read_tokenizer(source: str, subfolder: str = "") -> Any:
     """The tokenizer as transformers 4.44 loads it: unless told otherwise, decoding turns "it 's" into "it's"."""
     path = find_file(source, "tokenizer_config.json", subfolder=subfolder)
     clean_up = (read_json(path) if path else {}).get("clean_up_tokenization_spaces", True)
-    return AutoTokenizer.from_pretrained(
-        source, subfolder=subfolder, clean_up_tokenization_spaces=clean_up, trust_remote_code=False
-    )
+    return load_tokenizer(source, subfolder=subfolder, clean_up_tokenization_spaces=clean_up)
 
 
 def under(prefix: str, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch.nn import functional as F
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer, T5Config
+from transformers import AutoConfig, AutoModelForSeq2SeqLM, T5Config
 from transformers.utils import ModelOutput
 
 from ..attention import HEAD_SIZE
 from ..encoder import SpanEncoder
 from ..growing import grow_rows
+from ..pretrained import load_pretrained, load_tokenizer
 from ..with_encoder import RENDERER_TOKENIZER_FOLDER, ModelWithEncoder
 from .configuration import Vec2TextConfig, require_t5
 from .context import ContextEmbeddings, SpanTokens
@@ -95,8 +96,8 @@ class Vec2TextCorrector(ModelWithEncoder, Vec2TextGenerationMixin):
     def from_backbone(cls, encoder: SpanEncoder, backbone: str, *, repeat_tokens: int = 4) -> Self:
         """A new renderer whose two T5 models start from a pretrained one."""
         require_t5(AutoConfig.from_pretrained(backbone, trust_remote_code=False))
-        t5 = AutoModelForSeq2SeqLM.from_pretrained(backbone, dtype=torch.float32, use_kernels=False)
-        tokenizer = AutoTokenizer.from_pretrained(backbone, trust_remote_code=False)
+        t5 = load_pretrained(AutoModelForSeq2SeqLM, backbone, dtype=torch.float32)
+        tokenizer = load_tokenizer(backbone)
         tied = t5.lm_head.weight is t5.shared.weight
         model = cls._around(encoder, t5.config, tokenizer, repeat_tokens, backbone=backbone, tie_lm_head=tied)
         for network in (model.hypothesizer, model.corrector):
