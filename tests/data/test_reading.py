@@ -69,7 +69,7 @@ def test_parquet_folders_and_text(tmp_path):
         ("a.csv", "text,text\na,b\n", "more than once"),
         ("a.csv", "prompt,completion\n", "no rows"),
         ("a.jsonl", "", "no rows"),
-        ("a.xlsx", "x", "Cannot tell the format"),
+        ("a.docx", "x", "Cannot tell the format"),
     ],
 )
 def test_a_broken_file_is_named(tmp_path, name, text, message):
@@ -77,10 +77,7 @@ def test_a_broken_file_is_named(tmp_path, name, text, message):
         load_rows(write(tmp_path, name, text))
 
 
-def test_another_encoding_and_a_missing_file(tmp_path):
-    (tmp_path / "a.csv").write_text(CSV, encoding="utf-16")
-    with pytest.raises(ValueError, match="Save it as UTF-8"):
-        load_rows(tmp_path / "a.csv")
+def test_a_missing_file():
     with pytest.raises(ValueError, match="no file or folder"):
         load_rows("absent.jsonl")
 

@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vdlm_hf.data.examples import Example, fit_to_slots
-from vdlm_hf.data.splitting import locate_steps, merge_to_fit, split_text
+from vdlm_hf.data.examples import Example
+from vdlm_hf.data.fitting import fit_to_slots
+from vdlm_hf.data.splitting import cut_to_fit, locate_steps, merge_to_fit, split_text
 
 FRAGMENTS = [
     " ",
@@ -41,6 +42,17 @@ def test_merging_fills_the_slots_exactly_and_spares_the_answer(text, slots):
     assert str(merged) == text
     assert len(merged.spans) == min(slots, len(split.spans))
     assert slots == 1 or merged.spans[-1:] == split.spans[-1:]
+
+
+@given(texts, st.integers(4, 20))
+def test_cutting_makes_every_span_fit_and_loses_nothing(text, most):
+    cut = cut_to_fit(split_text(text), lambda span: len(span.encode()) <= most)
+    assert str(cut) == text
+    assert all(span == span.strip() and 0 < len(span.encode()) <= most for span in cut.spans)
+
+
+def test_merging_by_given_sizes():
+    assert merge_to_fit(split_text("a\nb\nc\nd", 1), 3, [9, 1, 1, 1]).spans == ("a", "b\nc", "d")
 
 
 @given(texts.filter(str.strip), st.integers(1, 5))

@@ -151,7 +151,7 @@ def test_bad_input_fails_before_training(build, stage, trained_folder, tmp_path)
     for model, rows, settings, message in [
         (None, Dataset.from_dict({"prompt": [], "completion": []}), {}, "empty"),
         (None, [{"question": "a"}], {}, "present are: question"),
-        (None, [{"prompt": "a", "steps": ["no " * 40]}], {}, "limit of 30 tokens"),
+        (None, [{"prompt": "a", "steps": ["no" * 4000]}], {}, "limit is 4,096"),
         (str(trained_folder), None, {"encoder": other}, "made for another encoder"),
         (str(trained_folder), None, {"latent_size": 5}, "the model to continue from has 24"),
     ]:

@@ -10,6 +10,7 @@ from datasets import Dataset
 
 from .columns import describe_columns
 from .examples import as_text
+from .layouts import as_list
 
 PLACEHOLDER = re.compile(r"\{(?:answer)?\}")
 
@@ -54,9 +55,10 @@ def read_answers(dataset: Dataset, template: str | None) -> tuple[list[str], lis
 
 def chosen(answer: str, choices: Any, is_index: bool, number: int) -> tuple[str, list[str]]:
     """The text of the choice that `answer` names, and the texts of all."""
+    choices = as_list(choices)
     labels, choices = (choices.get("label"), choices.get("text")) if isinstance(choices, dict) else (None, choices)
     if not isinstance(choices, list):
-        raise ValueError(f"Row {number}: `choices` must be a list. Use JSON Lines or Parquet for such data.")
+        raise ValueError(f"Row {number}: `choices` must be a list, or a list as JSON. Repair that row.")
     texts = [as_text(choice, "choices", number).strip() for choice in choices]
     by_index = {str(index): text for index, text in enumerate(texts)}
     by_text = {} if is_index else dict(zip(texts, texts, strict=True))

@@ -1,20 +1,23 @@
 """Read a file, a folder or a Hub data set as rows in which text stays text."""
 
-import gzip
-import zlib
+import glob
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import fields
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from datasets import BuilderConfig, Dataset, IterableDataset, load_dataset, load_dataset_builder, load_from_disk
+from datasets import Dataset, IterableDataset, load_dataset, load_from_disk
 from datasets.exceptions import DatasetGenerationError
 
-from .parsers import PARSERS, SEPARATORS, Row, spelt
-from .tables import ROLES, as_table
+from .decoding import open_text, suffix_of
+from .folders import files_of_split
+from .notices import listed, notify
+from .parsers import PARSERS, DataFile, Row
+from .tables import as_table_of_any_size
+
+__all__ = ["has_no_splits", "load_rows", "open_text"]
 
 
 def load_rows(
@@ -23,31 +26,37 @@ def load_rows(
     config: str | None = None,
     streaming: bool = False,
     text_columns: Iterable[str] = (),
+    held_apart: str | Path | None = None,
 ) -> Any:
     """A file's rows, or one split of a folder or Hub data set: a `Dataset`, or an `IterableDataset` if `streaming`.
 
-    In `text_columns`, and in columns named for a role, a JSON file's decimals are read as they are spelt.
+    What was read, and what was not, is listed on standard error.
+
+    Args:
+        text_columns: In these, and in columns named for a role, a JSON file's decimals are read as they are spelt.
+            They also tell a table's header from a title above it.
+        held_apart: A file or folder inside the folder `source` that is not to be read, such as the evaluation data.
     """
-    path = Path(source).expanduser()
-    suffix, text_columns = _suffix(path), {name.casefold() for name in (*ROLES, *text_columns)}
-    if path.is_file():
-        dataset = _read_files([path], streaming, text_columns)
-    elif (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
-        dataset = load_from_disk(str(path))
-    elif files := _text_files_of(path, split, config):
-        dataset = _read_files(files, streaming, text_columns)
-    elif not path.exists() and (suffix in (*PARSERS, ".parquet") or path.is_absolute() or len(path.parts) > 2):
-        raise ValueError(f"There is no file or folder {source}. Check the path.")
-    else:
-        try:
-            dataset = load_dataset(str(source), config, streaming=streaming)
-        except DatasetGenerationError as error:
-            reason = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise ValueError(f"Cannot read {source} as one data set ({reason}). Name one of its files.") from error
-    if isinstance(dataset, dict):
-        if split not in dataset:
-            raise ValueError(f"{source} has no split {split!r}. Its splits are: {', '.join(map(str, dataset))}.")
-        dataset = dataset[split]
+    path, named = Path(source).expanduser(), {name.casefold() for name in text_columns}
+    apart = None if held_apart is None else Path(held_apart).expanduser()
+    is_saved = (path / "dataset_dict.json").is_file() or (path / "state.json").is_file()
+    if config and (path.is_file() or is_saved):
+        raise ValueError(f"{source} has no configurations, so {config!r} means nothing. Leave --dataset_config out.")
+    try:
+        if path.is_file():
+            dataset = _read_files([DataFile(path, named)], streaming)
+        elif is_saved:
+            dataset = _split_of(load_from_disk(str(path)), split, source)
+        elif path.is_dir() and (paths := files_of_split(path, split, config, apart)):
+            dataset = _read_files([DataFile(file, named) for file in paths], streaming)
+        elif not path.exists() and (suffix_of(path) in PARSERS or path.is_absolute() or len(path.parts) > 2):
+            raise ValueError(f"There is no file or folder {source}. Check the path.")
+        else:
+            name = str(path if path.is_dir() else source)
+            dataset = _split_of(load_dataset(name, config, streaming=streaming), split, source)
+    except DatasetGenerationError as error:
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise ValueError(f"Cannot read {source} as one data set ({reason}). Name one of its files.") from error
     if next(iter(dataset), None) is None:
         raise ValueError(f"{source} is empty: it has no rows. Give a data set with at least one.")
     return dataset.to_iterable_dataset() if streaming and isinstance(dataset, Dataset) else dataset
@@ -59,58 +68,52 @@ def has_no_splits(source: str) -> bool:
     return path.is_file() or (path / "state.json").is_file()
 
 
-def _suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def _split_of(dataset: Any, split: str, source: str | Path) -> Any:
+    notes = []
+    if isinstance(dataset, dict):
+        if split not in dataset:
+            raise ValueError(f"{source} has no split {split!r}. Its splits are: {listed(dataset)}.")
+        dataset, notes = dataset[split], [f"the split {split!r} among {listed(dataset)}"]
+    _announce(source, len(dataset) if isinstance(dataset, Dataset) else None, notes)
+    return dataset
 
 
-def _text_files_of(folder: Path, split: str, config: str | None) -> list[Path]:
-    """A split's files, if they are ours to parse: `datasets` would turn a cell such as 007 into a number."""
-    if not folder.is_dir():
-        return []
-    settings = load_dataset_builder(str(folder), config).config
-    files = list(map(Path, (settings.data_files or {}).get(split, ())))
-    if not all(_suffix(file) in PARSERS for file in files) or _has_parsing_options(settings):
-        return []
+def _announce(source: str | Path, count: int | None, notes: Iterable[str]) -> None:
+    what = "Streaming" if count is None else f"Read {count:,} {'row' if count == 1 else 'rows'} from"
+    notify(", ".join([f"{what} {source}", *sorted(notes)]))
+
+
+def _read_files(files: list[DataFile], streaming: bool) -> Dataset | IterableDataset:
+    for file in files:
+        if suffix_of(file.path) not in PARSERS:
+            raise ValueError(f"Cannot tell the format of {file.path}. Its name must end in {', '.join(PARSERS)}.")
+    is_parquet = all(suffix_of(file.path) == ".parquet" for file in files)
+    if len(files) > 1 or streaming or is_parquet:
+        _require_same_columns(files)
+    if is_parquet:
+        patterns = [glob.escape(str(file.path)) for file in files]
+        dataset = (IterableDataset if streaming else Dataset).from_parquet(patterns)
+        _announce(listed(file.path for file in files), None if streaming else len(dataset), ())
+        return dataset
+    counts: Counter[Path] = Counter()
+    rows = partial(_rows_of, files, counts)
+    dataset = IterableDataset.from_generator(rows) if streaming else as_table_of_any_size(rows)
+    for file in files:
+        _announce(file.path, None if streaming else counts[file.path], file.notes)
+    return dataset
+
+
+def _require_same_columns(files: list[DataFile]) -> None:
+    columns = {file.path: set(next(_rows_of([file], Counter()), ())) for file in files}
     # A row may leave out an optional column.
-    columns = sorted((set(next(_rows_of([file], set()), ())) for file in files), key=len)
-    if not all(fewer <= more for fewer, more in pairwise(columns)):
-        raise ValueError(f"The files in {folder} have different columns, so they are not one data set. Name one file.")
-    return files
+    for fewer, more in pairwise(sorted(columns, key=lambda path: len(columns[path]))):
+        if not columns[fewer] <= columns[more]:
+            both = " and ".join(f"{path} ({listed(sorted(columns[path]))})" for path in (fewer, more))
+            raise ValueError(f"{both} have different columns, so they are not one data set. Name one file.")
 
 
-def _has_parsing_options(settings: BuilderConfig) -> bool:
-    """Whether a folder's card asks for a way of parsing that only `datasets` knows."""
-    followed = {field.name for field in fields(BuilderConfig)} | {"features"}
-    followed |= {name for name in ("sep", "delimiter") if getattr(settings, name, None) in tuple(SEPARATORS)}
-    return any(getattr(settings, f.name) != f.default for f in fields(settings) if f.name not in followed)
-
-
-def _read_files(paths: list[Path], streaming: bool, text_columns: set[str]) -> Dataset | IterableDataset:
-    if _suffix(paths[0]) == ".parquet":
-        return (IterableDataset if streaming else Dataset).from_parquet(str(paths[0]))
-    if _suffix(paths[0]) not in PARSERS:
-        raise ValueError(f"Cannot tell the format of {paths[0]}. Name it {', '.join(PARSERS)} or .parquet.")
-    rows = partial(_rows_of, paths, text_columns)
-    return IterableDataset.from_generator(rows) if streaming else as_table(list(rows()))
-
-
-@contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """A UTF-8 file, perhaps gzipped. Whatever goes wrong while it is read is reported with its name."""
-    open_file: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with open_file(path, "rt", encoding="utf-8-sig") as file:
-            yield file
-    except UnicodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise ValueError(f"{path} is not a whole gzip file ({error}). Fetch or compress it again.") from error
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
-
-
-def _rows_of(paths: list[Path], text_columns: set[str]) -> Iterator[Row]:
-    for path in paths:
-        with open_text(path) as file:
-            for row in filter(None, PARSERS[_suffix(path)](file)):
-                yield {name: spelt(cell) if name.casefold() in text_columns else cell for name, cell in row.items()}
+def _rows_of(files: list[DataFile], counts: Counter[Path]) -> Iterator[Row]:
+    for file in files:
+        for number, row in enumerate(filter(None, PARSERS[suffix_of(file.path)](file)), 1):
+            counts[file.path] = number
+            yield row

@@ -8,8 +8,9 @@ from typing import Any
 from datasets import Dataset
 
 from ..options import option
-from .columns import ColumnNames
+from .columns import TENSOR_COLUMNS, ColumnNames
 from .reading import has_no_splits, load_rows
+from .tables import ROLES
 from .tasks import GENERATED_TASKS, GeneratedTask
 
 
@@ -34,11 +35,15 @@ class DataOptions(ColumnNames):
     def load(self, streaming: bool = False, optional: Collection[str] = ()) -> tuple[Any, Dataset | None]:
         """Training rows, and evaluation rows if any were named or the task is a generated one."""
         evaluation = None
+        if self.dataset_config and self.generated_task:
+            raise ValueError("--dataset_config needs a folder or Hub id as --dataset_name. Leave it out.")
         if self.dataset_name is None:
             train, evaluation = map(Dataset.from_list, GENERATED_TASKS["word_problems"].rows().values())
         else:
             train = self.read(self.dataset_name, self.dataset_train_split, streaming, optional)
         has_own_test = self.dataset_test_split or self.generated_task
+        if self.dataset_train_split != "train" and (self.dataset_name is None or has_no_splits(self.dataset_name)):
+            raise ValueError("--dataset_train_split needs a --dataset_name that has splits. Leave it out.")
         if source := self.eval_dataset_name or (self.dataset_name if has_own_test else None):
             if not self.eval_dataset_name and has_no_splits(source):
                 raise ValueError(f"{source} is one table, so it has no splits. Pass --eval_dataset_name instead.")
@@ -50,7 +55,8 @@ class DataOptions(ColumnNames):
             rows = self.apply(Dataset.from_list(task.split(split)), optional)
             return rows.to_iterable_dataset() if streaming else rows
         config = self.dataset_config if source == self.dataset_name else None
-        return self.apply(load_rows(source, split, config, streaming, self.named_columns.values()), optional)
+        rows = load_rows(source, split, config, streaming, self.named_columns.values(), self.eval_dataset_name)
+        return self.apply(rows, optional, used=(*ROLES, *TENSOR_COLUMNS))
 
 
 def _generated(name: str) -> GeneratedTask | None:

@@ -3,9 +3,9 @@
 import re
 import unicodedata
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 from ..models.vdlm.joining import join_spans
 
@@ -71,26 +71,49 @@ def locate_steps(text: str, steps: Sequence[str]) -> SplitText | None:
     return None if text[position:].strip() else _from_ranges(text, ranges)
 
 
-def merge_to_fit(split: SplitText, slots: int) -> SplitText:
-    """Merge neighbours until the spans fit, keeping merged ones short. The last span, often an answer, stays."""
+def cut_to_fit(split: SplitText, fits: Callable[[str], bool]) -> SplitText:
+    """Cut each span that does not fit, at the best place near its middle, until its pieces do."""
+    text = str(split)
+
+    def pieces(start: int, end: int) -> Iterator[Range]:
+        if end - start == 1 or fits(text[start:end]):
+            yield start, end
+        else:
+            for piece in _cut(text, start, end, 3 * (end - start) // 4):
+                yield from pieces(*piece)
+
+    return _from_ranges(text, [piece for whole in _ranges_of(split) for piece in pieces(*whole)])
+
+
+def merge_to_fit(split: SplitText, slots: int, sizes: Sequence[int] | None = None) -> SplitText:
+    """Merge neighbours until the spans fit, keeping merged ones short. The last span, often an answer, stays.
+
+    Short is in characters, unless `sizes` gives each span's.
+    """
     surplus = len(split.spans) - slots
     if surplus <= 0:
         return split
-    text, ranges, position = str(split), [], 0
-    for separator, span in zip(split.separators, split.spans, strict=False):
-        position += len(separator) + len(span)
-        ranges.append((position - len(span), position))
+    ranges = _ranges_of(split)
+    extents = ranges if sizes is None else list(pairwise(accumulate(sizes, initial=0)))
 
-    def merged(limit: int) -> list[Range]:
-        result = ranges[:1]
-        for seen, (start, end) in enumerate(ranges[1:], 1):
+    def firsts(limit: int) -> list[int]:
+        """The first span of each merged one."""
+        result = [0]
+        for seen in range(1, len(ranges)):
             is_answer = seen == len(ranges) - 1 and slots > 1
-            if seen - len(result) < surplus and end - result[-1][0] <= limit and not is_answer:
-                start = result.pop()[0]
-            result.append((start, end))
+            if seen - len(result) >= surplus or extents[seen][1] - extents[result[-1]][0] > limit or is_answer:
+                result.append(seen)
         return result
 
-    return _from_ranges(text, merged(bisect_left(range(len(text)), True, key=lambda n: len(merged(n)) <= slots)))
+    edges = firsts(bisect_left(range(extents[-1][1]), True, key=lambda limit: len(firsts(limit)) <= slots))
+    return _from_ranges(str(split), [(ranges[a][0], ranges[b - 1][1]) for a, b in pairwise([*edges, len(ranges)])])
+
+
+def _ranges_of(split: SplitText) -> list[Range]:
+    ends = accumulate(
+        len(separator) + len(span) for separator, span in zip(split.separators, split.spans, strict=False)
+    )
+    return [(end - len(span), end) for span, end in zip(split.spans, ends, strict=True)]
 
 
 def _from_ranges(text: str, ranges: list[Range]) -> SplitText:

@@ -6,6 +6,7 @@ from datasets import Dataset
 from transformers import PreTrainedModel
 
 from ..data.examples import read_examples
+from ..data.fitting import fit_to_window
 from ..evaluation.scoring import scorable, score
 from ..models.loading import renderer_of
 from ..models.vdlm import VDLMForLatentDiffusion
@@ -39,7 +40,9 @@ class VDLMRecipe(Recipe[VDLMOptions]):
         self.stages = self._prepare_stages(start)
         self.model: Any = self.stages["planner"].model if "planner" in self.stages else start
         self.evaluation, self.development = (
-            scorable(read_examples(rows, *bounds), self.model.config.num_slots) if rows else []
+            scorable(fit_to_window(read_examples(rows, *bounds), self.model.encoder), self.model.config.num_slots)
+            if rows
+            else []
             for rows in (self.rows.evaluation, self.rows.development)
         )
         self.model.prompt_ids([example.prompt for example in self.evaluation + self.development])
@@ -86,7 +89,7 @@ class VDLMRecipe(Recipe[VDLMOptions]):
         elif model.renderer is None:
             raise ValueError("--renderer_steps 0 needs a trained renderer. Name one with --renderer_name_or_path.")
         elif not model.renders_in_context:
-            require_visible_text(read_plans(self.rows.train, model.config, options.seed), model.encoder)
+            require_visible_text(read_plans(self.rows.train, model, options.seed), model.encoder)
         for trainer in stages.values() if self.rows.development else ():
             trainer.learn_from_held_out(self.rows.development)
         return stages

@@ -9,11 +9,12 @@ from transformers import set_seed
 
 from ..data.cache import Encoding
 from ..data.encoded import EncodedPlans, plan_latents
-from ..data.examples import Example, distinct_spans, fit_to_slots, read_examples
+from ..data.examples import Example, distinct_spans, read_examples
+from ..data.fitting import fit_to_slots, fit_to_window, slots_to_hold
 from ..data.streaming import head
 from ..models.batching import IGNORED
 from ..models.draws import RowDraws
-from ..models.vdlm import VDLMConfig, VDLMForLatentDiffusion
+from ..models.vdlm import VDLMForLatentDiffusion
 from ..models.vdlm.losses import draw_masks
 from ..models.vec2text import Vec2TextCorrector
 from ..models.with_encoder import ModelWithEncoder
@@ -22,7 +23,7 @@ from .blindness import count_indistinguishable, require_room, require_visible_le
 from .latent import LatentTrainer
 from .latent_arguments import LatentArguments
 from .options import PlannerOptions
-from .sizing import PLANNER_SHAPE_OPTIONS, planner_shape, slots_for
+from .sizing import MAX_DEFAULT_SLOTS, PLANNER_SHAPE_OPTIONS, planner_shape, slots_for
 from .starting import (
     damped_occurrences,
     fit_latent_space,
@@ -45,9 +46,10 @@ class PlannerTrainingArguments(PlannerOptions, LatentArguments):
         super().__post_init__()
 
 
-def read_plans(rows: Any, config: VDLMConfig, seed: int) -> list[Example]:
+def read_plans(rows: Any, model: VDLMForLatentDiffusion, seed: int) -> list[Example]:
+    config = model.config
     examples = read_examples(rows, config.min_span_chars, config.max_span_chars)
-    return list(fit_to_slots(examples, config.num_slots, seed))
+    return list(fit_to_slots(examples, config.num_slots, seed, model.encoder))
 
 
 def masked_plans(batch: dict[str, Any], model: Any, options: Any) -> dict[str, torch.Tensor]:
@@ -104,7 +106,7 @@ class PlannerTrainer(LatentTrainer):
             reader.fit(torch.cat(planner.encoder.token_states(ids[:: len(ids) // PROMPTS_FOR_STATISTICS + 1])))
 
     def read_rows(self, rows: Any) -> list[Example]:
-        return read_plans(rows, self.base_model.config, self.args.seed)
+        return read_plans(rows, self.base_model, self.args.seed)
 
     def encode(self, examples: list[Example], encoding: Encoding) -> EncodedPlans:
         return EncodedPlans(examples, self.base_model, encoding)
@@ -143,12 +145,13 @@ def _planner_for(
         refuse_another_encoder(args, encoder)
     else:
         encoder = new_encoder(args, start).to(args.device)
-    slots = args.num_slots or slots_for(examples)
+    examples = fit_to_window(examples, encoder)
+    slots = args.num_slots or slots_to_hold(examples, encoder, slots_for(examples), MAX_DEFAULT_SLOTS)
     if continuing:
         refuse_conflicts(args, {name: getattr(start.config, name) for name in PLANNER_SHAPE_OPTIONS})
         slots = max(slots, start.config.num_slots)
         refuse_conflicts(args, {"num_slots": slots})
-    examples = list(fit_to_slots(examples, slots, args.seed))
+    examples = list(fit_to_slots(examples, slots, args.seed, encoder))
     spans = distinct_spans(examples)
     require_visible_lengths(examples, encoder)
     require_room(spans, encoder, args.cache_for(encoder))

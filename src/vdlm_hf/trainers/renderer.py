@@ -12,7 +12,8 @@ from transformers import CONFIG_NAME, set_seed
 
 from ..data.cache import Encoding, LiveEncoding
 from ..data.encoded import EncodedPlansInContext, EncodedSpans
-from ..data.examples import Example, distinct_spans, fit_to_slots, read_examples
+from ..data.examples import Example, distinct_spans, read_examples
+from ..data.fitting import fit_to_slots, fit_to_window
 from ..data.renaming import Renamer
 from ..data.splicing import spliced
 from ..data.splitting import SplitText
@@ -77,7 +78,7 @@ class RendererTrainer(LatentTrainer):
             raise ValueError("Splices are made from the whole data set. Leave `spliced_spans` out, or do not stream.")
         self.given_examples = examples
         examples = examples + _lone_spans(spliced(distinct_spans(examples), args.spliced_spans, args.seed))
-        renderer = renderer_for(examples, start, args)
+        renderer, examples = renderer_for(examples, start, args)
         self.planner = start if isinstance(start, VDLMForLatentDiffusion) else None
         if self.planner:
             self.planner.attach_renderer(renderer)
@@ -119,7 +120,8 @@ class RendererTrainer(LatentTrainer):
         return super().train(*args, **kwargs)
 
     def read_rows(self, rows: Any) -> list[Example]:
-        return _read(rows, self.planner, self.args)
+        examples = _read(rows, self.planner, self.args)
+        return examples if self.planner else fit_to_window(examples, self.base_model.encoder)
 
     def read_streamed_rows(self, rows: Any) -> list[Example]:
         """For a renderer of latents alone, one example for each span, so that batches have a fixed size."""
@@ -318,5 +320,5 @@ def _read(rows: Any, start: Any, args: RendererTrainingArguments) -> list[Exampl
     """Split as the planner splits, if there is one."""
     examples = read_examples(rows, *span_bounds(args, getattr(start, "config", None)))
     if isinstance(start, VDLMForLatentDiffusion):
-        return list(fit_to_slots(examples, start.config.num_slots, args.seed))
+        return list(fit_to_slots(examples, start.config.num_slots, args.seed, start.encoder))
     return examples

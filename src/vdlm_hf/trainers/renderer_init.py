@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..data.examples import Example, distinct_spans
+from ..data.fitting import fit_to_window
 from ..models.vdlm import VDLMForLatentDiffusion
 from ..models.vec2text import Vec2TextCorrector
 from ..models.with_encoder import ModelWithEncoder
@@ -16,9 +17,14 @@ from .starting import damped_occurrences, fit_latent_space, new_encoder, refuse_
 FEW_ROWS, DROPOUT = 5000, 0.1
 
 
-def renderer_for(examples: list[Example], start: Any, args: RendererTrainingArguments) -> Vec2TextCorrector:
-    """A renderer that can write the examples' spans. `start` is a model of ours, a T5's name or `None`."""
-    spans, backbone, renderer = distinct_spans(examples), args.renderer_backbone, None
+def renderer_for(
+    examples: list[Example], start: Any, args: RendererTrainingArguments
+) -> tuple[Vec2TextCorrector, list[Example]]:
+    """A renderer that can write the examples, and the examples fitted to its encoder.
+
+    `start` is a model of ours, a T5's name or `None`.
+    """
+    backbone, renderer = args.renderer_backbone, None
     if isinstance(start, ModelWithEncoder):
         encoder = start.to(args.device).encoder
         refuse_another_encoder(args, encoder)
@@ -27,6 +33,9 @@ def renderer_for(examples: list[Example], start: Any, args: RendererTrainingArgu
         if start and backbone not in (None, start):
             raise ValueError(f"Two backbones were named, {start} and {backbone}. Name one.")
         encoder, backbone = new_encoder(args).to(args.device), start or backbone
+    examples = fit_to_window(examples, encoder)
+    spans = distinct_spans(examples)
+    if not isinstance(start, ModelWithEncoder):
         fit_latent_space(encoder, args.cache_for(encoder).spans(spans), damped_occurrences(examples), args.latent_size)
     in_context = _reads_context(renderer, isinstance(start, VDLMForLatentDiffusion), args)
     if isinstance(start, ModelWithEncoder):
@@ -49,7 +58,7 @@ def renderer_for(examples: list[Example], start: Any, args: RendererTrainingArgu
         renderer.set_dropout(args.renderer_dropout)
     elif in_context:
         renderer.set_dropout(DROPOUT if len(examples) < FEW_ROWS else 0.0)
-    return renderer
+    return renderer, examples
 
 
 def _reads_context(renderer: Vec2TextCorrector | None, has_planner: bool, args: RendererTrainingArguments) -> bool:

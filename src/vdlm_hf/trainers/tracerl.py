@@ -119,7 +119,7 @@ class LatentTraceRLTrainer(LatentTrainer):
 
     def _encode_solutions(self, rows: Any) -> EncodedPlans:
         model = self.base_model
-        return EncodedPlans(read_plans(rows, model.config, self.args.seed), model, self.args.cache_for(model.encoder))
+        return EncodedPlans(read_plans(rows, model, self.args.seed), model, self.args.cache_for(model.encoder))
 
     def trained_parts(self) -> list[nn.Module]:
         return [self.base_model.planner]
