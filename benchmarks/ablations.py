@@ -21,9 +21,9 @@ import ablation_patches as patches
 from training import QUIET, timed_training
 
 from vdlm_hf import PlannerTrainer, PlannerTrainingArguments, RendererTrainer, RendererTrainingArguments
-from vdlm_hf.data.examples import read_examples
+from vdlm_hf.data.examples import as_dataset
 from vdlm_hf.data.word_problems import word_problems
-from vdlm_hf.evaluation.scoring import score
+from vdlm_hf.evaluation.scoring import prompted_problems, score
 
 TRAINING_ROWS, DEVELOPMENT_ROWS = 6000, 500
 PLANNER_STEPS, HYPOTHESIZER_STEPS, CORRECTOR_STEPS = 300, 300, 150
@@ -97,7 +97,9 @@ class Experiment:
     def __init__(self, work, seed):
         rows = word_problems()["train"]
         self.rows, seen = rows[:TRAINING_ROWS], {row["prompt"] for row in rows[:TRAINING_ROWS]}
-        self.development = read_examples([r for r in rows if r["prompt"] not in seen][:DEVELOPMENT_ROWS], 4, 160)
+        self.development = prompted_problems(
+            as_dataset([r for r in rows if r["prompt"] not in seen][:DEVELOPMENT_ROWS])
+        )
         self.common = {"output_dir": str(work / f"seed-{seed}"), "seed": seed, **QUIET}
         self.path, self.models = work / f"seed-{seed}.json", {}
         self.results = json.loads(self.path.read_text()) if self.path.exists() else {}

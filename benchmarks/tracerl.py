@@ -17,10 +17,10 @@ from training import QUIET, timed_training
 from transformers import AutoModel
 
 from vdlm_hf import LatentTraceRLTrainer, LatentTraceRLTrainingArguments, PlannerTrainer, PlannerTrainingArguments
-from vdlm_hf.data.examples import read_examples
+from vdlm_hf.data.examples import as_dataset
 from vdlm_hf.data.reading import load_rows
 from vdlm_hf.data.word_problems import word_problems
-from vdlm_hf.evaluation.scoring import score
+from vdlm_hf.evaluation.scoring import prompted_problems, score
 from vdlm_hf.recipes.vdlm import VDLMRecipe
 from vdlm_hf.recipes.vdlm_options import VDLMOptions
 
@@ -77,7 +77,7 @@ class Experiment:
         return json.loads(path.read_text())
 
     def scores(self, model, rows=None):
-        scores, _ = score(model, read_examples(rows or self.test, 4, 160))
+        scores, _ = score(model, prompted_problems(as_dataset(rows or self.test)))
         return {"answers": 100 * scores["answer_accuracy"], "whole": 100 * scores["exact_match"]}
 
     def train_start(self):

@@ -21,6 +21,7 @@ if __name__ == "__main__":
     solutions = None
     if script.sft_dataset_name:
         solutions = script.read(script.sft_dataset_name, "train", optional=("answer", "choices"))
+        script.note_training_on(solutions)
     trainer = LatentTraceRLTrainer(
         script.model_name_or_path, "answer", args, train_rows, eval_rows, solutions, script.peft_config()
     )

@@ -1,6 +1,7 @@
 """Options as dataclass fields, from which the commands make their flags."""
 
-from dataclasses import field
+from collections.abc import Iterable
+from dataclasses import field, fields
 from typing import Any
 
 
@@ -17,3 +18,11 @@ def require_at_least(options: object, **lowest: float) -> None:
     for name, value in given(options, *lowest).items():
         if not value >= lowest[name]:
             raise ValueError(f"`{name}` must be at least {lowest[name]}, but is {value}.")
+
+
+def refuse_unused(options: Any, names: Iterable[str], reason: str) -> None:
+    """Raise if one of the named options differs from its default. `reason` says why it would have no effect."""
+    defaults = {own.name: own.default for own in fields(options)}
+    for name in names:
+        if getattr(options, name) != defaults[name]:
+            raise ValueError(f"`{name}` would have no effect, since {reason}. Leave it out.")

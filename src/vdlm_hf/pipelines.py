@@ -3,12 +3,15 @@
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import count, islice
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModel, AutoModelForCausalLM, Pipeline, PreTrainedModel
+import transformers.pipelines
+from transformers import AutoModel, AutoModelForCausalLM, Pipeline, PreTrainedConfig, PreTrainedModel
 from transformers.pipelines import PIPELINE_REGISTRY
+from transformers.pipelines import get_task as task_on_the_hub
 
 from .hub import push_model
 from .models.conversations import prompt_text
@@ -19,6 +22,7 @@ from .models.vdlm import VDLMForLatentDiffusion
 from .models.vec2text import Vec2TextCorrector
 
 STOCK_TEXT_GENERATION = "transformers.pipelines.text_generation.TextGenerationPipeline"
+DEFAULT_TASKS = {"vdlm": "text-generation", "ssm_mdlm": "text-generation", "vec2text_corrector": "embedding-inversion"}
 
 
 class BatchPipeline(Pipeline):
@@ -38,6 +42,11 @@ class BatchPipeline(Pipeline):
         if not isinstance(self.network, self.model_classes):
             names = " or ".join(model_class.__name__ for model_class in self.model_classes)
             raise ValueError(f"{type(self).__name__} needs a {names}, but got a {type(self.network).__name__}.")
+        if kwargs.get("num_workers"):
+            raise ValueError("The model reads its inputs itself, so `num_workers` would have no effect. Leave it out.")
+        given, own = kwargs.get("tokenizer"), self.network.tokenizer
+        if given is not None and (own is None or isinstance(given, str) or given.get_vocab() != own.get_vocab()):
+            raise ValueError("The model uses its own tokenizer. Pass `model.tokenizer`, or leave `tokenizer` out.")
 
     def _sanitize_parameters(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
         return {"column": options.pop("column")} if "column" in options else {}, options, {}
@@ -57,6 +66,8 @@ class BatchPipeline(Pipeline):
             return next(self._results(iter([inputs]), 1, reading, generating))
         if isinstance(inputs, list | tuple | np.ndarray | torch.Tensor):
             return list(self._results(iter(inputs), len(inputs), reading, generating))
+        if per_input := sorted(generating.keys() & {"fixed_spans", "latents", "span_mask"}):
+            raise ValueError(f"`{per_input[0]}` has an entry for each input, so pass the inputs as a list.")
         return self._results(iter(inputs), size, reading, generating)
 
     def setting(self, name: str, options: dict[str, Any]) -> Any:
@@ -107,11 +118,14 @@ class DiffusionGenerationPipeline(BatchPipeline):
     def _forward(self, prompts: list[Any], batch_number: int, **options: Any) -> list[list[dict[str, Any]]]:
         options["seed"] = seed_of_part(self.setting("seed", options), batch_number)
         texts = [prompt_text(prompt) for prompt in prompts]
-        is_planner = isinstance(self.network, VDLMForLatentDiffusion)
-        output = self.network.generate(texts, **{"render": True} if is_planner else {}, **options)
+        if isinstance(self.network, VDLMForLatentDiffusion) and not options.setdefault("render", True):
+            raise ValueError("A pipeline gives text. For latents alone, call `model.generate` with render=False.")
+        output = self.network.generate(texts, **options)
         columns = {"generated_text": output.texts, "steps": output.get("steps"), "score": output.scores.tolist()}
-        columns = {name: values for name, values in columns.items() if values is not None}
-        samples = [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+        # S-SM's trace has its steps first, and its samples second.
+        trace = output.get("trace")
+        columns["trace"] = trace.transpose(0, 1).tolist() if isinstance(trace, torch.Tensor) else _plain(trace)
+        samples = _rows(columns)
         each = len(samples) // len(prompts)
         return [samples[start : start + each] for start in range(0, len(samples), each)]
 
@@ -131,6 +145,8 @@ class InfillingPipeline(DiffusionGenerationPipeline):
 
     def _forward(self, prompts: list[Any], batch_number: int, **options: Any) -> list[list[dict[str, Any]]]:
         if isinstance(self.network, VDLMForLatentDiffusion):
+            if "fixed_spans" in options:
+                raise ValueError("Infilling fixes the spans of each row's `steps`. Leave `fixed_spans` out.")
             prompts, options["fixed_spans"] = map(list, zip(*prompts, strict=True))
         return super()._forward(prompts, batch_number, **options)
 
@@ -160,7 +176,19 @@ class InversionPipeline(BatchPipeline):
 
     def _forward(self, embeddings: list[torch.Tensor], batch_number: int, **options: Any) -> list[dict[str, Any]]:
         output = self.network.invert(torch.stack(embeddings), **options)
-        return [{"text": t, "cosine": c} for t, c in zip(output.texts, output.cosines.tolist(), strict=True)]
+        return _rows({"text": output.texts, "cosine": output.cosines.tolist(), "trace": _plain(output.get("trace"))})
+
+
+def _plain(trace: Any) -> Any:
+    """Lists and dicts, as a pipeline's results are."""
+    if hasattr(trace, "_asdict"):
+        return {name: _plain(part) for name, part in trace._asdict().items()}
+    return [_plain(part) for part in trace] if isinstance(trace, list) else trace
+
+
+def _rows(columns: dict[str, Any]) -> list[dict[str, Any]]:
+    present = {name: cells for name, cells in columns.items() if cells is not None}
+    return [dict(zip(present, cells, strict=True)) for cells in zip(*present.values(), strict=True)]
 
 
 def _cell(row: Mapping[str, Any], column: str) -> Any:
@@ -168,6 +196,14 @@ def _cell(row: Mapping[str, Any], column: str) -> Any:
         raise ValueError(f"A row has no `{column}`, only {', '.join(map(str, row))}. Rename it, or pass `column`.")
     return row[column]
 
+
+def get_task(model: str, *args: Any, **kwargs: Any) -> str:
+    """transformers asks the Hub for a model's task, even for a folder. A folder of ours says it in its config."""
+    config = PreTrainedConfig.get_config_dict(model)[0] if Path(model).is_dir() else {}
+    return DEFAULT_TASKS.get(config.get("model_type", "")) or task_on_the_hub(model, *args, **kwargs)
+
+
+transformers.pipelines.get_task = get_task
 
 TASKS = {
     "diffusion-generation": DiffusionGenerationPipeline,

@@ -17,21 +17,6 @@ from vdlm_hf.recipes import rl_stage
 ROWS = tiny.colour_rows()
 
 
-@pytest.fixture
-def train(tmp_path, encoder_folder, rows_file):
-    def train(folder="out", **settings):
-        defaults = {
-            "dataset_name": rows_file,
-            "encoder": encoder_folder,
-            "output_dir": tmp_path / folder,
-            "max_steps": 6,
-        }
-        settings = tiny.PLANNER | tiny.RENDERER | tiny.QUIET | defaults | settings
-        return main(["train", *tiny.as_flags({k: v for k, v in settings.items() if v is not None})])
-
-    return train
-
-
 def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 

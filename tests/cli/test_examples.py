@@ -177,3 +177,13 @@ def test_the_papers_rl_recipe_runs(flags, tmp_path, trained_folder):
     run_here(flags("tracerl", "out", config=EXAMPLES / "configs" / "paper_tracerl.yaml", sigma=1.5))
     name = "planner.latent_head.weight"
     assert not torch.equal(weights(tmp_path / "out")[name], weights(trained_folder)[name])
+
+
+def test_a_script_saves_before_it_evaluates_and_counts_overlap(flags, tmp_path, rows_file, monkeypatch):
+    run_here(flags("planner", "scored", eval_dataset_name=rows_file))
+    assert json.loads((tmp_path / "scored" / "eval_results.json").read_text())["overlapping_prompts"] == 96
+    assert "96 of the evaluation prompts" in (tmp_path / "scored" / "README.md").read_text()
+    monkeypatch.setattr("vdlm_hf.PlannerTrainer.evaluate", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run_here(flags("planner", "failed", eval_dataset_name=rows_file))
+    torch.testing.assert_close(weights(tmp_path / "failed"), weights(tmp_path / "scored"), atol=0, rtol=0)

@@ -100,7 +100,8 @@ def test_results_flow_into_the_card(trained_folder, rows_file, tmp_path, capsys)
     score, text = json.loads(capsys.readouterr().out)["score"], (folder / "README.md").read_text()
     entries = [entry for entry in ModelCard(text).data.eval_results if entry.dataset_name.startswith("file")]
     assert len({entry.dataset_name for entry in entries}) == 2 and entries[-1].metric_value == round(score, 4)
-    assert text.count("| file |") == 2 and f"| 5 | answer_accuracy | {score:.4f} |" in text
+    assert text.count("| file |") == 2 and f" | answer_accuracy | {score:.4f} |" in text
+    assert "| 5 (" in text and "prompts are in the training data" in text
     assert "`anchor=False`" in text and "colours" not in text and not is_edited(text)
     (folder / "README.md").write_text("Mine")
     assert vdlm_command.main([*command, "3"]) == 1 and (folder / "README.md").read_text() == "Mine"

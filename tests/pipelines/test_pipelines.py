@@ -122,3 +122,25 @@ def test_a_masked_model_needs_a_blank_and_cannot_invert():
         pipeline("text-infilling", model=masked_model())("ava has a hat")
     with pytest.raises(ValueError, match="needs a Vec2TextCorrector"):
         pipeline("embedding-inversion", model=masked_model())
+
+
+def test_a_trace_is_returned_if_asked_for(model):
+    (sample,) = pipeline("diffusion-generation", model=model)(PROMPT, output_trace=True)
+    assert sorted(commitment["text"] for commitment in sample["trace"]) == sorted(sample["steps"])
+    result = pipeline("embedding-inversion", model=model)(model.renderer.embed(SPANS)[0], output_trace=True)
+    assert result["text"] in [hypothesis["text"] for hypothesis in result["trace"]]
+    masked, options = masked_model(), {"max_new_tokens": 4, "seed": 0, "return_trace": True}
+    results = pipeline("diffusion-generation", model=masked)(["ava", "ben"], **options)
+    assert results[1][0]["trace"] == masked.generate(["ava", "ben"], **options).trace[:, 1].tolist()
+
+
+@pytest.mark.parametrize("options", [{"num_workers": 2}, {"tokenizer": tiny.tiny_tokenizer()}, {"render": False}])
+def test_a_keyword_without_effect_is_refused(model, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        pipeline("diffusion-generation", model=model, **options)(PROMPT)
+
+
+def test_a_folder_says_its_own_task(trained_folder, model, tmp_path):
+    assert pipeline(model=trained_folder)(PROMPT)[0]["generated_text"].endswith(model.generate(PROMPT).texts[0])
+    model.renderer.save_pretrained(tmp_path)
+    assert pipeline(model=tmp_path).task == "embedding-inversion"

@@ -20,11 +20,13 @@ def main(argv: list[str]) -> None:
     parser.add_argument(
         "--data", metavar="PATH", help="a file or the data set's folder (default: the Hub's copy, or generated rows)"
     )
-    parser.add_argument("--predictions", metavar="FILE", help="score these JSON Lines with `text` instead of a model")
+    parser.add_argument(
+        "--predictions",
+        metavar="FILE",
+        help="score these JSON Lines with `text`, and perhaps `prompt`, instead of a model",
+    )
     add_flags(parser, [EvaluationOptions], skipped=("steps_column",))
     sampling = parser.add_argument_group("generation", "Each defaults to the model's saved setting.")
-    add_flags(
-        sampling, [VDLMGenerationConfig, InversionConfig, SSMMDLMGenerationConfig], (*NOT_SETTINGS, "check_scale")
-    )
+    add_flags(sampling, [VDLMGenerationConfig, InversionConfig, SSMMDLMGenerationConfig], NOT_SETTINGS)
     options = vars(parser.parse_args(argv))
     print(json.dumps(evaluate(**options).results, indent=2))

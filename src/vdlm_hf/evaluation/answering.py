@@ -19,7 +19,7 @@ from .problems import Problem, continuation, cut_at
 # What was answered, ready for JSON. `text` is what gets graded.
 Record = dict[str, Any]
 # These change what `generate` returns, or are set from the evaluation's own options.
-NOT_SETTINGS = ("seed", "render", "output_trace", "return_trace", "num_return_sequences")
+NOT_SETTINGS = ("seed", "render", "output_trace", "return_trace", "num_return_sequences", "check_scale")
 # An anchored latent is that of its rendered text. Options are compared with the planner's own, as in the paper.
 CHOOSING_DEFAULTS = {"anchor": False}
 
@@ -163,6 +163,8 @@ def answerer_for(
         overrides = CHOOSING_DEFAULTS | overrides if choosing else overrides
         answerer, method = Planning(model, overrides, seed, stops, answer_template), "cosine"
     elif isinstance(model, SSMMDLM):
+        if choosing and (unused := sorted(overrides.keys() - {"batch_size"})):
+            raise ValueError(f"Options are ranked by likelihood, so `{unused[0]}` would have no effect. Leave it out.")
         answerer, method = Unmasking(model, overrides, seed, stops), "likelihood bound per character"
     else:
         raise ValueError(f"A {kind} model takes no prompts. Its task is `inversion`.")

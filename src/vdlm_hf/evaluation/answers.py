@@ -4,17 +4,16 @@ import re
 from collections.abc import Sequence
 from decimal import Decimal
 from string import ascii_uppercase
-from threading import current_thread, main_thread
 
 from ..data.splitting import split_text
 from .benchmarks import last_boxed
-from .harness import optional
+from .equivalence import EquivalenceChecker
 from .problems import Problem
 
 ANSWER_MARK = re.compile(r"\banswer(?: is\b:?|:)|####", re.IGNORECASE)
 NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?(?:\d+(?:,\d{3})*(?:\.\d+)?|(?<![\w.])\.\d+)")
 LABELLED = re.compile(r"\(?(\w)(?:[).:]+(?:\s.*)?)?", re.DOTALL)
-MATH_SECONDS = 5
+are_equivalent = EquivalenceChecker()
 
 
 def final_answer(text: str) -> str:
@@ -53,15 +52,8 @@ def same_mathematics(problem: Problem, text: str) -> bool:
     given = last_boxed(text) or final_answer(text).removesuffix(".")
     if given.strip("$ ") == problem.answer.strip("$ "):
         return True
-    checker = optional("math_verify")
-    # Its time limit is a signal, which only the main thread can receive.
-    seconds = MATH_SECONDS if current_thread() is main_thread() else None
     is_prose = "$" in given.replace("\\$", "") or re.search(r"(?<![\\{a-zA-Z])[a-zA-Z]{3,} ", given)
-    right, found = (
-        checker.parse(source, parsing_timeout=seconds)
-        for source in (f"\\boxed{{{problem.answer}}}", given if is_prose else f"\\boxed{{{given}}}")
-    )
-    return checker.verify(right, found, timeout_seconds=seconds)
+    return are_equivalent(f"\\boxed{{{problem.answer}}}", given if is_prose else f"\\boxed{{{given}}}")
 
 
 def chosen_options(problems: Sequence[Problem], texts: Sequence[str]) -> list[str | None]:

@@ -51,6 +51,7 @@ def add_to_card(model: Any, folder: str | Path, results: dict[str, Any]) -> None
     settings = ", ".join(f"`{name}={value}`" for name, value in protocol["settings"].items())
     overlap = results.get("overlapping_prompts")
     size = f"{results['rows']} ({overlap} prompts are in the training data)" if overlap else results["rows"]
+    size = f"{size} (overlap with training is not recorded)" if overlap is None else size
     cells = [size, results["metric"], *figures, results["seed"], settings]
 
     def with_row(section: re.Match[str]) -> str:

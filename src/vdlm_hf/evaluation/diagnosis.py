@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from ..data.splitting import SplitText, merge_to_fit, split_text
+from ..data.examples import Example
+from ..data.fitting import fit_to_slots
+from ..data.splitting import SplitText, split_text
 from ..models.batching import pad_states
 from ..models.vec2text.embedding import HypothesisEmbedder
 from ..models.vec2text.generation import Hypothesis, InversionOutput
@@ -55,7 +57,7 @@ class Diagnosis:
             return SplitText(tuple(self.planning.worded([problem.answer])), ("", ""))
         config = self.model.config
         split = split_text(problem.reference, config.min_span_chars, config.max_span_chars)
-        return merge_to_fit(split, config.num_slots)
+        return next(fit_to_slots([Example(problem.prompt, split)], config.num_slots, 0, self.model.encoder)).target
 
     @torch.no_grad()
     def run(

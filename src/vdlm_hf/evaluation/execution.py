@@ -1,5 +1,6 @@
 """Run generated code in a subprocess with limits. This contains accidents; it is no defence against an attack."""
 
+import math
 import os
 import signal
 import subprocess
@@ -33,13 +34,19 @@ def runs_to_the_end(program: str, seconds: float, megabytes: int) -> bool:
         except subprocess.TimeoutExpired:
             return False
         finally:
-            # The whole group, in case the program started others.
-            with suppress(ProcessLookupError):
+            # The whole group, in case the program started others. macOS refuses to signal one that has ended.
+            with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 
 
 def require_working_limits(seconds: float, megabytes: int) -> None:
     """Otherwise every program would fail, and that would pass for a score."""
-    if seconds <= 0 or not runs_to_the_end("import collections, math, re, typing", seconds, megabytes):
+    if not hasattr(os, "killpg"):
+        raise ValueError("Windows cannot limit generated code. Score this task on Linux, for instance under WSL.")
+    if (
+        not 0 < seconds < math.inf
+        or megabytes <= 0
+        or not runs_to_the_end("import collections, math, re, typing", seconds, megabytes)
+    ):
         raise ValueError("Python cannot run within these limits. Raise --code_seconds or --code_megabytes, on Linux.")

@@ -3,17 +3,23 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from statistics import fmean, stdev
 
 from tqdm.auto import tqdm
 
-from .answers import chosen_options, ends_in, last_span, same_words
+from .answers import chosen_options, last_span
 from .execution import runs_to_the_end
-from .metrics import bleu, match_rate
+from .metrics import bleu, match_rate, matches
 from .problems import Problem
 from .restaurants import distinct_share, slot_accuracy
+from .stated_answers import gives_answer
 
 BLEU_PARTS = 20
+# Shorter references, however many, are answers and not prose.
+LEAST_PROSE_WORDS = 6
+# A last span that more of the references share is a closing formula, and no answer.
+MOST_SHARED_ENDING = 0.9
 
 
 @dataclass
@@ -113,10 +119,10 @@ def by_bleu(problems: Sequence[Problem], texts: Sequence[str]) -> Grades:
 
 def as_descriptions(problems: Sequence[Problem], texts: Sequence[str]) -> Grades:
     prompts, references = _columns(problems)
-    text_of, grades = dict(zip(prompts, texts, strict=True)), by_bleu(problems, texts)
-    written = list(text_of.values())
+    asked, written = zip(*dict.fromkeys(zip(prompts, texts, strict=True)), strict=True)
+    grades = by_bleu(problems, texts)
     grades.metrics |= {
-        "slot_accuracy": slot_accuracy(list(text_of), written),
+        "slot_accuracy": slot_accuracy(asked, written),
         "slot_accuracy_of_references": slot_accuracy(prompts, references),
         "distinct_1": distinct_share(written, 1),
         "distinct_2": distinct_share(written, 2),
@@ -139,16 +145,43 @@ def as_inversions(problems: Sequence[Problem], texts: Sequence[str]) -> Grades:
 
 
 def as_completions(problems: Sequence[Problem], texts: Sequence[str]) -> Grades:
-    """The score is of the option if rows have `choices`, of the last span if they have `answer`, else of the text."""
+    """The one scorer of a user's rows. The headline, first in `metrics`, is the score that fits them.
+
+    That is of the option if rows have `choices`, of the answer if they have `answer`, BLEU if they are free text, and
+    otherwise of the whole text.
+    """
     if problems[0].choices:
         return by_option(problems, texts)
     prompts, references = _columns(problems)
-    pairs, exact = list(zip(problems, texts, strict=True)), match_rate(prompts, references, texts)
-    metrics = {"exact_match": exact, "bleu": bleu(prompts, references, texts)}
+    exact = matches(prompts, references, texts)
+    metrics = {"exact_match": fmean(exact), "bleu": bleu(prompts, references, texts)}
     if problems[0].answer:
-        # `answer` may be a whole span, "The answer is 9.", or only the 9.
-        correct = [ends_in(text, p.answer) or same_words(p, text) for p, text in pairs]
-        return _share("answer_accuracy", correct, _guessing(problems)[0], **metrics)
-    metrics["answer_accuracy"] = match_rate(prompts, [*map(last_span, references)], [*map(last_span, texts)])
-    accepted = set(zip(prompts, references, strict=True))
-    return _share("exact_match", [(problem.prompt, text) in accepted for problem, text in pairs], None, **metrics)
+        return _share("answer_accuracy", _right_answers(problems, texts), _guessing(problems)[0], **metrics)
+    endings = [last_span(reference) for reference in references]
+    if max(Counter(endings).values()) <= MOST_SHARED_ENDING * len(endings):
+        metrics["answer_accuracy"] = match_rate(prompts, endings, [last_span(text) for text in texts])
+    grades = by_bleu(problems, texts) if _is_free_text(problems) else _share("exact_match", exact)
+    grades.metrics |= metrics
+    return grades
+
+
+def _right_answers(problems: Sequence[Problem], texts: Sequence[str]) -> list[bool]:
+    """Any answer of a prompt's rows counts. Case does only where answers differ in nothing else, as mW and MW do."""
+    spellings = Counter(answer.casefold() for answer in {problem.answer for problem in problems})
+    accepted = defaultdict(list)
+    for problem in dict.fromkeys(problems):
+        accepted[problem.prompt].append(problem)
+
+    @cache
+    def is_right(prompt: str, text: str) -> bool:
+        spelt = (p for p in accepted[prompt] if spellings[p.answer.casefold()] == 1 or p.answer in text)
+        return any(gives_answer(problem, text) for problem in spelt)
+
+    return [is_right(problem.prompt, text) for problem, text in zip(problems, texts, strict=True)]
+
+
+def _is_free_text(problems: Sequence[Problem]) -> bool:
+    """Whether most rows continue plain text, or are one of several wordings in prose for their prompt."""
+    wordings = Counter(prompt for prompt, _ in {(problem.prompt, problem.reference) for problem in problems})
+    is_prose = fmean(len(problem.reference.split()) for problem in problems) >= LEAST_PROSE_WORDS
+    return fmean(p.is_open_ended or (is_prose and wordings[p.prompt] > 1) for p in problems) > 0.5

@@ -17,6 +17,8 @@ class Problem:
         labels: The data's own names for the choices, where they are not A, B, C...
         group: A subject or subtask. It gets a score of its own, and supplies the worked examples.
         preamble: Instructions that come before any worked example.
+        aliases: Other answers that count.
+        is_open_ended: Whether the reference is only one of many right texts.
         tests: Code that raises unless the prompt's function is right.
     """
 
@@ -28,6 +30,8 @@ class Problem:
     group: str = ""
     preamble: str = ""
     tests: str = ""
+    aliases: tuple[str, ...] = ()
+    is_open_ended: bool = False
 
     @property
     def question(self) -> tuple[str, tuple[str, ...]]:

@@ -2,28 +2,30 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from importlib.metadata import distributions
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from ..claiming import digest
-from ..data.examples import as_text
-from ..data.reading import load_rows
 from ..models.generation import evaluation_mode
 from ..models.hardware import available_device
 from ..models.loading import load_model, without_wrapper
+from ..options import refuse_unused
 from .answering import Record, answerer_for
 from .card import add_to_card, require_generated_card
 from .diagnosis import Diagnosis
+from .given_texts import given_texts
 from .grading import Grades, standard_error
 from .journal import Journal, weights_digest
 from .options import EvaluationOptions
+from .overlap import TrainingRecord
 from .posing import PosedTask, pose, require_runnable
 from .problems import Problem, distinct_questions
 
 PACKAGES = ("vdlm_hf", "lm_eval", "math_verify", "sacrebleu", "transformers", "torch")
+MODEL_OPTIONS = ("diagnose", "update_card", "answer_template", "revision", "device")
 
 
 @dataclass
@@ -50,7 +52,7 @@ def evaluate(
     Args:
         model: One of the three models, or the folder or Hub id of one or of a PEFT adapter.
         data: A file or the data set's folder. Default: the benchmark's copy on the Hub.
-        predictions: Instead of a model: texts in the data's order, or a file with a `text` column.
+        predictions: Instead of a model: texts in the data's order, or a file with `text` and perhaps `prompt`.
         options: The fields of `EvaluationOptions`. Any other keyword is a generation setting of the model.
     """
     own = EvaluationOptions(**{f.name: options.pop(f.name) for f in fields(EvaluationOptions) if f.name in options})
@@ -59,10 +61,10 @@ def evaluate(
     require_runnable(task, data, own)
     if predictions is None:
         return _evaluate_model(model, task, data, own, options)
-    if needs_model := [*options, *(name for name in ("diagnose", "update_card") if getattr(own, name))]:
+    if needs_model := [*options, *(name for name in MODEL_OPTIONS if getattr(own, name) != getattr(type(own), name))]:
         raise ValueError(f"`{needs_model[0]}` is no option for scoring --predictions. Leave it out, or give a model.")
     posed, journal = pose(task, data, own, None), Journal(own.output_dir)
-    texts = _given_texts(predictions, posed)
+    texts = given_texts(predictions, posed, own.prompt_column)
     protocol = _protocol(task, posed, own) | {"method": "predictions", "num_fewshot": own.num_fewshot}
     with journal.claimed(protocol | {"predictions_digest": digest(texts)}):
         evaluation = _graded(posed, [{"text": text} for text in texts], protocol, data)
@@ -73,9 +75,14 @@ def evaluate(
 def _evaluate_model(
     source: Any, task: str, data: str | Path | None, options: EvaluationOptions, overrides: dict[str, Any]
 ) -> Evaluation:
+    if is_named := isinstance(source, str | Path):
+        source = str(Path(source).expanduser() if str(source).startswith("~") else source)
+        if Path(source).is_dir():
+            refuse_unused(options, ["revision"], "the model is a local folder")
+    else:
+        refuse_unused(options, ["revision", "device"], "the model is loaded already")
     if options.update_card:
         require_generated_card(source)
-    is_named = isinstance(source, str | Path)
     model = load_model(str(source), options.revision).to(available_device(options.device)) if is_named else source
     model = without_wrapper(model)
     posed, journal = pose(task, data, options, model), Journal(options.output_dir)
@@ -88,7 +95,10 @@ def _evaluate_model(
         stops=posed.stops,
         answer_template=options.answer_template,
     )
+    if answerer.method != "cosine":
+        refuse_unused(options, ["answer_template"], "only a planner that chooses among options words them")
     answerer.check(posed.problems)
+    overlap = _overlap(source if is_named else model, task, posed, options)
     diagnosis = Diagnosis(answerer, posed.all_rows) if options.diagnose else None
     protocol = _protocol(task, posed, options) | {
         "method": answerer.method,
@@ -99,13 +109,21 @@ def _evaluate_model(
     with journal.claimed(protocol), evaluation_mode(model):
         records = journal.answers("model", posed.problems, answerer, answerer.rows_at_once)
         evaluation = _graded(posed, records, protocol, data)
-        evaluation.results["model"] = str(source) if is_named else model.name_or_path
+        evaluation.results |= overlap | {"model": str(source) if is_named else model.name_or_path}
         if diagnosis:
             evaluation.results["diagnosis"] = diagnosis.run(posed.problems, records, posed.grade, journal)
         journal.finish(evaluation.results, evaluation.predictions)
     if options.update_card:
         add_to_card(model, source, evaluation.results)
     return evaluation
+
+
+def _overlap(source: Any, task: str, posed: PosedTask, options: EvaluationOptions) -> dict[str, Any]:
+    record = TrainingRecord.of_model(source if isinstance(source, str) else source.name_or_path)
+    # A model in memory may have trained since it was loaded, and the record holds whole texts, not their spans.
+    if not isinstance(source, str) or options.split_spans:
+        record = replace(record, is_complete=False)
+    return record.overlap(("" if task == "inversion" else p.prompt, p.reference) for p in posed.scored)
 
 
 def _protocol(task: str, posed: PosedTask, options: EvaluationOptions) -> dict[str, Any]:
@@ -120,26 +138,6 @@ def _protocol(task: str, posed: PosedTask, options: EvaluationOptions) -> dict[s
         "num_fewshot": posed.num_fewshot,
         "seed": options.seed,
     }
-
-
-def _given_texts(predictions: str | Path | Sequence[str], posed: PosedTask) -> list[str]:
-    """One text for each problem, from one for each row or for each distinct question."""
-    cells: Sequence[Any] = predictions  # type: ignore[assignment]
-    if isinstance(predictions, str | Path):
-        if not Path(predictions).expanduser().is_file() or "text" not in (rows := load_rows(predictions)).column_names:
-            raise ValueError(f'{predictions} must be a file with a line such as {{"text": "..."}} for each row.')
-        cells = rows["text"][:]
-    texts = [as_text(cell, "text", number) for number, cell in enumerate(cells, 1)]
-    problems, questions = posed.problems, distinct_questions(posed.problems)
-    if len(texts) == len(problems):
-        return texts
-    if len(texts) == len(questions):
-        text_of = {problem.question: text for problem, text in zip(questions, texts, strict=True)}
-        return [text_of[problem.question] for problem in problems]
-    distinct = f" ({len(questions)} distinct prompts)" if len(questions) < len(problems) else ""
-    raise ValueError(
-        f"There are {len(texts)} predictions for {len(problems)} rows{distinct}. Give one each, in the data's order."
-    )
 
 
 def _graded(posed: PosedTask, records: list[Record], protocol: dict[str, Any], data: str | Path | None) -> Evaluation:

@@ -1,62 +1,64 @@
-"""Generate for evaluation rows, and score the result."""
+"""Generate for a run's held-out rows, and score the texts as `vdlm evaluate` does."""
 
+import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from datasets import Dataset
 
-from ..data.examples import Example, read_examples
-from ..data.splitting import split_text
-from .metrics import bleu, match_rate
+from ..data.examples import read_examples
+from ..data.fitting import fit_to_window
+from .grading import as_completions
+from .own_data import problems_of
+from .problems import Problem
+
+logger = logging.getLogger(__name__)
 
 # Scores are compared with one another, so they are never of samples.
 ONE_TEXT = {"temperature": 0.0, "num_return_sequences": 1}
 
+# The scores with the headline first, and a `prompt`, `reference` and `text` for each row.
+Scored = tuple[dict[str, float], list[dict[str, str]]]
 
-def scorable(examples: Sequence[Example], slots: int) -> list[Example]:
+
+def prompted_problems(rows: Dataset) -> list[Problem]:
+    """The rows that have prompts. Training needs no answers, so ones that cannot be scored do not stop it."""
+    try:
+        problems = problems_of(rows)
+    except ValueError as error:
+        if not (answer_columns := sorted({"answer", "choices"} & set(rows.column_names))):
+            raise
+        logger.warning(f"Whole texts are scored, and not answers. Among the held-out rows: {error}")
+        problems = problems_of(rows.remove_columns(answer_columns))
+    # Here a model writes its answer. It is not shown the options.
+    return [replace(problem, choices=()) for problem in problems]
+
+
+def scorable(rows: Dataset, bounds: tuple[int, int], model: Any) -> list[Problem]:
     """Plain text is scored on continuing the first half of its first passage, so a lone span has no score."""
-    prompted = []
-    for example in examples:
-        if example.prompt is not None:
-            prompted.append(example)
-        elif middle := min(len(example.target.spans), slots) // 2:
-            prompted.append(Example(str(example.target.part(0, middle)), example.target.part(middle, slots)))
-    return prompted
+    problems, slots = prompted_problems(rows), model.config.num_slots
+    for example in fit_to_window(read_examples(rows, *bounds), model.encoder):
+        if example.prompt is None and (middle := min(len(example.target.spans), slots) // 2):
+            start, rest = example.target.part(0, middle), example.target.part(middle, slots)
+            problems.append(Problem(str(start), str(rest), is_open_ended=True))
+    return problems
 
 
-def score(model: Any, examples: Sequence[Example], **settings: Any) -> tuple[dict[str, float], list[dict[str, str]]]:
-    """The scores of `scorable` examples, and a prediction for each."""
-    if not examples:
+def score(model: Any, problems: Sequence[Problem], **settings: Any) -> Scored:
+    """A planner's scores, with some generation settings changed."""
+    return _score(problems, lambda prompts: model.generate(prompts, **ONE_TEXT | settings).texts)
+
+
+def score_rows(rows: Dataset, generate: Callable[[list[str]], list[str]]) -> Scored:
+    """The scores of any model on rows with prompts. `generate` maps prompts to texts."""
+    return _score(prompted_problems(rows), generate)
+
+
+def _score(problems: Sequence[Problem], generate: Callable[[list[str]], list[str]]) -> Scored:
+    if not problems:
         return {}, []
-    prompts, references = [e.prompt or "" for e in examples], [str(e.target) for e in examples]
-    places = {prompt: place for place, prompt in enumerate(dict.fromkeys(prompts))}
-    output = model.generate(list(places), **ONE_TEXT | settings)
-    texts, answers = [output.texts[places[p]] for p in prompts], [output.steps[places[p]][-1] for p in prompts]
-    scores = {
-        "answer_accuracy": match_rate(prompts, [example.target.spans[-1] for example in examples], answers),
-        "exact_match": match_rate(prompts, references, texts),
-        "bleu": bleu(prompts, references, texts),
-    }
-    names = ("prompt", "reference", "text")
-    return scores, [dict(zip(names, row, strict=True)) for row in zip(prompts, references, texts, strict=True)]
-
-
-def score_rows(
-    rows: Dataset, generate: Callable[[list[str]], list[str]]
-) -> tuple[dict[str, float], list[dict[str, str]]]:
-    """The scores of any model on rows with prompts, and a prediction for each. `generate` maps prompts to texts."""
-    examples = [example for example in read_examples(rows, 4, 160) if example.prompt is not None]
-    if not examples:
-        return {}, []
-    prompts, references = [e.prompt or "" for e in examples], [str(e.target) for e in examples]
-    distinct = list(dict.fromkeys(prompts))
-    generated = dict(zip(distinct, generate(distinct), strict=True))
-    texts = [generated[prompt] for prompt in prompts]
-    answers = [(split_text(text, 4, 160).spans or [""])[-1] for text in texts]
-    scores = {
-        "answer_accuracy": match_rate(prompts, [example.target.spans[-1] for example in examples], answers),
-        "exact_match": match_rate(prompts, references, texts),
-        "bleu": bleu(prompts, references, texts),
-    }
-    names = ("prompt", "reference", "text")
-    return scores, [dict(zip(names, row, strict=True)) for row in zip(prompts, references, texts, strict=True)]
+    prompts = list(dict.fromkeys(problem.prompt for problem in problems))
+    text_of = dict(zip(prompts, generate(prompts), strict=True))
+    predictions = [{"prompt": p.prompt, "reference": p.reference, "text": text_of[p.prompt]} for p in problems]
+    return as_completions(problems, [row["text"] for row in predictions]).metrics, predictions

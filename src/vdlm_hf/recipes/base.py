@@ -4,6 +4,8 @@ import os
 import sys
 from abc import ABC, abstractmethod
 from dataclasses import asdict
+from functools import reduce
+from operator import or_
 from pathlib import Path
 from statistics import mean
 from typing import Any, Generic, TypeVar
@@ -13,7 +15,10 @@ from transformers import PreTrainedModel, ProgressCallback, Trainer
 
 from ..claiming import digest
 from ..data.examples import as_dataset
+from ..evaluation.overlap import TrainingRecord, prompt_and_text
 from ..hub.cards import write_card
+from ..hub.files import holds_whole_model
+from ..hub.scores import weights_digest
 from ..options import given
 from ..report import write_training_report
 from ..trainers.base import last_finished_checkpoint
@@ -47,14 +52,17 @@ class Recipe(ABC, Generic[OptionsT]):
         self._histories: dict[str, list[dict[str, Any]]] = {}
         self._stage_settings: dict[str, dict[str, Any]] = {}
         train, evaluation = self.read_rows()
-        self.folder = RunFolder(options.output_dir, self._identity(train, evaluation))
         for name, rows in {"training": train, "evaluation": evaluation}.items():
             try:
                 if rows is not None:
                     self.check_rows(rows)
             except ValueError as error:
                 raise ValueError(f"In the {name} data: {error}") from error
-        self.rows = split_rows(train, evaluation, options.seed)
+        starts = (value for name, value in asdict(options).items() if name.endswith("name_or_path"))
+        earlier = reduce(or_, map(TrainingRecord.of_model, starts))
+        self.rows = split_rows(train, evaluation, earlier)
+        self.folder = RunFolder(options.output_dir, self._identity())
+        self._trained_on = earlier | TrainingRecord.of_rows(self.rows.train)
         self.facts: dict[str, Any] = {"train_rows": len(self.rows.train)}
 
     def read_rows(self) -> tuple[Dataset, Dataset | None]:
@@ -105,27 +113,38 @@ class Recipe(ABC, Generic[OptionsT]):
             return results
         self.prepare()
         options, path = self.options, self.folder.path
-        with self.folder.claim.held():
+        with self.folder.running():
             model = self.train()
             model.save_pretrained(path)
+            self._trained_on.save(path)
             say(f"Scoring {len(self.rows.evaluation)} evaluation rows")
             scores, predictions = self.evaluate(model)
             if (task := options.generated_task) and task.verify and predictions and not options.eval_dataset_name:
-                scores["verified"] = mean(task.verify(row["prompt"], row["text"]) for row in predictions)
+                scores = {"verified": mean(task.verify(row["prompt"], row["text"]) for row in predictions)} | scores
             scores["eval_rows"] = scores.pop("eval_rows", len(self.rows.evaluation))
+            scores |= self._overlap()
             settings = self.facts | given(options, "model_name_or_path", "eval_dataset_name") | self._stage_settings
             write_card(model, path, dataset_name=options.dataset_name, metrics=scores, settings=settings)
             write_training_report(path / REPORT, histories=self._histories, metrics=scores, predictions=predictions)
             self.folder.finish(scores | self.facts, predictions)
         return scores | self.facts, predictions
 
-    def _identity(self, train: Dataset, evaluation: Dataset | None) -> dict[str, Any]:
+    def _overlap(self) -> dict[str, Any]:
+        # Development rows count too: they chose the settings.
+        record = self._trained_on | TrainingRecord.of_rows(self.rows.development or ())
+        overlap = record.overlap(map(prompt_and_text, self.rows.evaluation))
+        if count := overlap["overlapping_prompts"]:
+            say(f"{count} of the evaluation prompts were trained on, which flatters the scores")
+        return overlap
+
+    def _identity(self) -> dict[str, Any]:
         identity = {k: v for k, v in asdict(self.options).items() if k not in INCIDENTAL_OPTIONS and v is not None}
-        # This file travels with the model, so a local path stands in it as a hash.
+        # This file travels with the model, so a local model stands in it as a hash: of its weights, or of its path.
         for name, value in identity.items():
-            if name.endswith(SOURCE_SUFFIXES) and isinstance(value, str) and Path(value).exists():
-                identity[name] = digest(str(Path(value).resolve()))
-        return identity | {"data": digest([rows and rows.to_dict() for rows in (train, evaluation)])}
+            if name.endswith(SOURCE_SUFFIXES) and isinstance(value, str) and (path := Path(value)).exists():
+                identity[name] = weights_digest(path) if holds_whole_model(path) else digest(str(path.resolve()))
+        parts = (self.rows.train, self.rows.development, self.rows.evaluation)
+        return identity | {"data": digest([[digest(batch) for batch in rows.iter(4096)] for rows in parts if rows])}
 
 
 def say(message: str) -> None:

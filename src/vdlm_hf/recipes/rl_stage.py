@@ -7,7 +7,8 @@ from typing import Any
 from datasets import Dataset
 
 from ..data.answered import inferred_template, read_answers
-from ..data.examples import Example, read_examples, read_prompts
+from ..data.examples import read_examples, read_prompts
+from ..evaluation.problems import Problem
 from ..evaluation.scoring import score
 from ..trainers.rl.answers import UnlikeAnswersError
 from ..trainers.tracerl import LatentTraceRLTrainer
@@ -42,12 +43,12 @@ class RLStage:
             LatentTraceRLTrainingArguments, folder, steps, answer_template=template, learning_rate=None
         )
 
-    def run(self, model: Any, rows: Dataset, development: Sequence[Example], train: Callable[[str, Any], None]) -> str:
+    def run(self, model: Any, rows: Dataset, development: Sequence[Problem], train: Callable[[str, Any], None]) -> str:
         """Post-train `model`, or leave it as it is. Returns what happened."""
         if self.obstacle or not development:
             return f"skipped: {self.obstacle or 'too few rows to hold some out'}"
         before, _ = score(model, development)
-        if before["answer_accuracy"] == 1 and not self.options.rl_steps:
+        if before.get("answer_accuracy") == 1 and not self.options.rl_steps:
             return "skipped: every held-out answer is right already"
         weights = copy.deepcopy(model.planner.state_dict())
         try:
@@ -56,8 +57,9 @@ class RLStage:
             return "skipped: the planner's final spans are still far from the answers"
         train("planner by RL", trainer)
         after, _ = score(model.eval(), development)
-        change = ", ".join(f"{name} {before[name]:.3f} to {after[name]:.3f}" for name in GUARDED_SCORES)
-        if any(after[name] < before[name] for name in GUARDED_SCORES):
+        guarded = [name for name in GUARDED_SCORES if name in before]
+        change = ", ".join(f"{name} {before[name]:.3f} to {after[name]:.3f}" for name in guarded)
+        if any(after[name] < before[name] for name in guarded):
             model.planner.load_state_dict(weights)
             return f"undone: held-out {change}"
         return f"kept: held-out {change}"

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..data.examples import Example
+from ..evaluation.problems import Problem
 from ..evaluation.scoring import score
 
 FIRST_SAMPLER = {"order": "confidence", "num_corrections": 10, "sequence_beam_width": 1}
@@ -21,7 +21,7 @@ CONTEXT_SAMPLER_CHANGES = (LEFT_TO_RIGHT, {"sequence_beam_width": 4})
 NEAR_TIE = 2
 
 
-def best_sampler(model: Any, examples: Sequence[Example]) -> dict[str, Any]:
+def best_sampler(model: Any, examples: Sequence[Problem]) -> dict[str, Any]:
     """The candidate settings with the highest sum of the three scores, on rows that were not trained on."""
     in_context = model.renders_in_context
     best_total, best = -1.0, FIRST_CONTEXT_SAMPLER if in_context else FIRST_SAMPLER
@@ -29,7 +29,7 @@ def best_sampler(model: Any, examples: Sequence[Example]) -> dict[str, Any]:
     for change in (best, *changes):
         candidate = best | dict(change)
         scores, _ = score(model, examples, **candidate)
-        total = scores["answer_accuracy"] + scores["exact_match"] + scores["bleu"] / 100
+        total = scores.get("answer_accuracy", 0) + scores["exact_match"] + scores["bleu"] / 100
         head_start = NEAR_TIE / len({example.prompt for example in examples}) if change is LEFT_TO_RIGHT else 0
         if total + head_start > best_total:
             best_total, best = total, candidate

@@ -4,12 +4,11 @@ from dataclasses import dataclass
 
 from datasets import Dataset
 
-from ..data.examples import prompt_and_completion
 from ..data.holdout import hold_out
+from ..evaluation.overlap import TrainingRecord, prompt_and_text
 
-# Shares of the distinct prompts, and their caps.
-EVALUATION_SHARE, MOST_EVALUATION_PROMPTS = 0.1, 1000
-DEVELOPMENT_SHARE, MOST_DEVELOPMENT_PROMPTS = 0.04, 300
+# For each part: its share of the distinct prompts, and the most that it takes.
+PARTS = {"evaluation": (0.1, 1000), "development": (0.04, 300)}
 
 
 @dataclass(frozen=True)
@@ -25,19 +24,22 @@ class Splits:
     evaluation: Dataset
 
 
-def split_rows(given: Dataset, evaluation: Dataset | None, seed: int) -> Splits:
+def split_rows(given: Dataset, evaluation: Dataset | None, earlier: TrainingRecord) -> Splits:
+    """`earlier` is what the starting model has trained on. The run's seed has no part in the split."""
     train = given
     if evaluation is None:
-        train, evaluation = _hold_out(train, EVALUATION_SHARE, MOST_EVALUATION_PROMPTS, seed)
+        train, evaluation = _hold_out(train, "evaluation", earlier)
     if evaluation is None:
         raise ValueError("Too few distinct prompts to hold a tenth out. Give ten or more, or --eval_dataset_name.")
-    return Splits(given, *_hold_out(train, DEVELOPMENT_SHARE, MOST_DEVELOPMENT_PROMPTS, seed), evaluation)
+    return Splits(given, *_hold_out(train, "development", earlier), evaluation)
 
 
-def _hold_out(rows: Dataset, share: float, most: int, seed: int) -> tuple[Dataset, Dataset | None]:
-    pairs = (prompt_and_completion(row, number) for number, row in enumerate(rows.to_list(), 1))
-    keys = [prompt or str(target or number) for number, (prompt, target) in enumerate(pairs)]
-    kept, held = hold_out(keys, share, most, seed)
+def _hold_out(rows: Dataset, part: str, earlier: TrainingRecord) -> tuple[Dataset, Dataset | None]:
+    pairs = [prompt_and_text(row, number) for number, row in enumerate(rows, 1)]
+    # Blank lines of plain text teach and score nothing, and would otherwise be one large group.
+    places = [place for place, pair in enumerate(pairs) if "".join(pair).strip()]
+    texts, seen = [pairs[p][0] or pairs[p][1] for p in places], [earlier.holds(*pairs[p]) for p in places]
+    kept, held = ([places[index] for index in side] for side in hold_out(texts, *PARTS[part], part, seen))
     return _select(rows, kept), _select(rows, held) if held else None
 
 

@@ -6,7 +6,6 @@ from datasets import Dataset
 from transformers import PreTrainedModel
 
 from ..data.examples import read_examples
-from ..data.fitting import fit_to_window
 from ..evaluation.scoring import scorable, score
 from ..models.loading import renderer_of
 from ..models.vdlm import VDLMForLatentDiffusion
@@ -16,16 +15,12 @@ from ..trainers.latent import LatentTrainer
 from ..trainers.planner import PlannerTrainer, PlannerTrainingArguments, read_plans
 from ..trainers.renderer import RendererTrainer
 from ..trainers.renderer_arguments import RendererTrainingArguments
-from ..trainers.starting import load_if_ours, span_bounds
+from ..trainers.renderer_init import refuse_another_shape
+from ..trainers.starting import load_if_ours, refuse_another_encoder, refuse_conflicts, span_bounds
 from .base import Predictions, Recipe, say
 from .rl_stage import RLStage
 from .sampler import best_sampler
-from .vdlm_options import VDLMOptions
-
-NEW_RENDERER_OPTIONS = (
-    *("renderer_context", "renderer_backbone", "repeat_tokens"),
-    *("renderer_hidden_size", "renderer_num_layers", "renderer_vocab_size"),
-)
+from .vdlm_options import NEW_RENDERER_OPTIONS, VDLMOptions
 
 
 class VDLMRecipe(Recipe[VDLMOptions]):
@@ -40,12 +35,10 @@ class VDLMRecipe(Recipe[VDLMOptions]):
         self.stages = self._prepare_stages(start)
         self.model: Any = self.stages["planner"].model if "planner" in self.stages else start
         self.evaluation, self.development = (
-            scorable(fit_to_window(read_examples(rows, *bounds), self.model.encoder), self.model.config.num_slots)
-            if rows
-            else []
+            scorable(rows, bounds, self.model) if rows else []
             for rows in (self.rows.evaluation, self.rows.development)
         )
-        self.model.prompt_ids([example.prompt for example in self.evaluation + self.development])
+        self.model.prompt_ids([problem.prompt for problem in self.evaluation + self.development])
 
     def train(self) -> PreTrainedModel:
         model = self.model
@@ -81,18 +74,27 @@ class VDLMRecipe(Recipe[VDLMOptions]):
             model = stages["planner"].model
         elif not isinstance(start, VDLMForLatentDiffusion):
             raise ValueError("--planner_steps 0 needs a trained planner. Name one with --model_name_or_path.")
-        elif given(options, *NEW_RENDERER_OPTIONS) and not options.renderer_name_or_path:
-            say("Training a new renderer, since options describe one")
-            model.detach_renderer()
-        if options.renderer_steps != 0:
+        if options.renderer_steps == 0:
+            self._check_kept_renderer(model, renderer_args)
+        else:
+            is_described = given(options, *NEW_RENDERER_OPTIONS) and not options.renderer_name_or_path
+            if is_described and options.planner_steps == 0:
+                say("Training a new renderer, since options describe one")
+                model.detach_renderer()
             stages["renderer"] = RendererTrainer(model, renderer_args, self.rows.train)
-        elif model.renderer is None:
-            raise ValueError("--renderer_steps 0 needs a trained renderer. Name one with --renderer_name_or_path.")
-        elif not model.renders_in_context:
-            require_visible_text(read_plans(self.rows.train, model, options.seed), model.encoder)
         for trainer in stages.values() if self.rows.development else ():
             trainer.learn_from_held_out(self.rows.development)
         return stages
+
+    def _check_kept_renderer(self, model: Any, args: RendererTrainingArguments) -> None:
+        """What its trainer would check, if it had one."""
+        if model.renderer is None:
+            raise ValueError("--renderer_steps 0 needs a trained renderer. Name one with --renderer_name_or_path.")
+        refuse_another_encoder(args, model.encoder)
+        refuse_another_shape(model.renderer, args)
+        refuse_conflicts(args, {"renderer_context": model.renders_in_context})
+        if not model.renders_in_context:
+            require_visible_text(read_plans(self.rows.train, model, args.seed), model.encoder)
 
     def _starting_model(self) -> Any:
         start = load_if_ours(self.options.model_name_or_path, self.options)

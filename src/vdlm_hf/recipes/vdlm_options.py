@@ -2,9 +2,14 @@
 
 from dataclasses import dataclass, fields
 
-from ..options import option, require_at_least
+from ..options import option, refuse_unused, require_at_least
 from ..trainers.options import EncoderOptions, PlannerOptions, RendererOptions
 from .options import RecipeOptions
+
+NEW_RENDERER_OPTIONS = (
+    *("renderer_context", "renderer_backbone", "repeat_tokens"),
+    *("renderer_hidden_size", "renderer_num_layers", "renderer_vocab_size"),
+)
 
 
 @dataclass(kw_only=True)
@@ -26,7 +31,12 @@ class VDLMOptions(RendererOptions, PlannerOptions, EncoderOptions, RecipeOptions
         super().__post_init__()
         require_at_least(self, planner_steps=0, renderer_steps=0, rl_steps=0)
         if self.planner_steps == 0:
-            if unused := [f.name for f in fields(PlannerOptions) if getattr(self, f.name) != f.default]:
-                raise ValueError(f"`{unused[0]}` is for training a planner. Leave it out, or raise `planner_steps`.")
+            refuse_unused(self, (own.name for own in fields(PlannerOptions)), "`planner_steps` is 0")
             if self.learning_rate is not None:
                 raise ValueError("`learning_rate` is the planner's. For the renderer, set `renderer_learning_rate`.")
+        if self.renderer_steps == 0:
+            # Those that describe a renderer are compared with the one that is kept.
+            names = [own.name for own in fields(RendererOptions) if own.name not in NEW_RENDERER_OPTIONS]
+            refuse_unused(self, [*names, "renderer_learning_rate"], "`renderer_steps` is 0")
+        if self.rl_steps == 0 or (self.planner_steps == 0 and self.rl_steps is None):
+            refuse_unused(self, ["answer_template"], "there is no RL stage")

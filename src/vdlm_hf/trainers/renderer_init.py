@@ -50,7 +50,7 @@ def renderer_for(
         )
     else:
         renderer = renderer or Vec2TextCorrector.from_backbone(encoder, backbone or "", **given(args, "repeat_tokens"))
-        _refuse_another_shape(renderer, args)
+        refuse_another_shape(renderer, args)
         if in_context:
             renderer.add_context()
         renderer.learn_to_write(spans)
@@ -75,7 +75,7 @@ def _reads_context(renderer: Vec2TextCorrector | None, has_planner: bool, args: 
     return args.renderer_context
 
 
-def _refuse_another_shape(renderer: Vec2TextCorrector, args: RendererTrainingArguments) -> None:
+def refuse_another_shape(renderer: Vec2TextCorrector, args: RendererTrainingArguments) -> None:
     t5 = renderer.config.hypothesizer_config
     shape = {"renderer_hidden_size": t5.d_model, "renderer_num_layers": t5.num_layers}
     shape |= {"repeat_tokens": renderer.config.hypothesizer_repeat_tokens}
