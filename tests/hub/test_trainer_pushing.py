@@ -130,3 +130,28 @@ def test_a_private_push_never_reaches_a_public_repository(hub, build, model):
         with pytest.raises(ValueError, match="exists and is public"):
             push(private=True)
     assert not hub.files(REPO)
+
+
+def test_a_public_repository_is_found_before_training_though_the_push_comes_later(hub, build):
+    hub.commit(REPO, {})
+    with pytest.raises(ValueError, match="exists and is public"):
+        build(hub_private_repo=True, hub_model_id="trained")
+    build(hub_private_repo=True, hub_model_id="me/new")
+    assert set(hub.repos) == {REPO}
+
+
+def test_a_card_written_before_saving_gives_the_saved_weights_no_later_scores(build):
+    trainer = build()
+    trainer.save_model()
+    trainer.train()
+    trainer.evaluate()
+    trainer.create_model_card()
+    assert "No scores were recorded" in read_card(trainer.args.output_dir)
+    trainer.overlapping_prompts = 12
+    trainer.save_model()
+    assert "12 of the evaluation prompts also occur" in read_card(trainer.args.output_dir)
+
+
+def test_a_trainers_adapter_is_as_readable_as_its_config(build, tmp_path):
+    build(peft_config=LoraConfig()).save_model()
+    assert len({path.stat().st_mode for path in (tmp_path / "out").glob("adapter_*")}) == 1

@@ -136,7 +136,8 @@ def test_a_packed_product_meets_few_shapes_and_pads_little():
     assert len(set(padded.values())) < 50 and all(rows <= 1.25 * count for count, rows in padded.items())
 
 
-def test_a_frozen_linear_layer_computes_what_a_plain_one_does():
+def test_a_frozen_linear_layer_computes_what_a_plain_one_does(monkeypatch):
+    monkeypatch.setattr(packing, "CPU_SIZE_FACTOR", 1)
     plain, inputs = torch.nn.Linear(256, 300), torch.randn(3, 5, 256)
     frozen = copy.deepcopy(plain)
     packing.use_frozen_linears(frozen)

@@ -141,7 +141,7 @@ def test_bf16_finds_the_same_texts_with_exact_cosines(corrector, golden, targets
         pytest.skip("This device has no bf16 products.")
     monkeypatch.setattr(packing, "MIN_PACKED_WEIGHTS", 1)
     output = corrector.invert(targets, sequence_beam_width=4, precision="bfloat16")
-    assert packing._PRODUCTS[corrector.corrector.t5.lm_head].dtype == torch.bfloat16
+    assert packing._PRODUCTS[corrector.corrector.t5.lm_head][1].dtype == torch.bfloat16
     assert sum(a == b for a, b in zip(output.texts, golden.texts, strict=True)) >= 7
     torch.testing.assert_close(
         output.cosines.cpu(), torch.cosine_similarity(corrector.embed(output.texts).cpu(), targets)

@@ -33,6 +33,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--embedder", help="vec2text: the embedder's config and tokenizer, likewise")
     options = vars(parser.parse_args(argv))
     sources, folder, share = map(options.pop, ("sources", "output_dir", "feedback_lambda"))
+    folder = folder.expanduser()
 
     if folder.is_file() or any(folder.glob("*")):
         raise ValueError(f"{folder} is not an empty folder. Choose another --output_dir, or delete this one.")

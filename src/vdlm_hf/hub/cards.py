@@ -31,7 +31,7 @@ TAGS = {
 }
 TASKS = {"vdlm": "text-generation", "vec2text_corrector": "embedding-inversion", "ssm_mdlm": "text-generation"}
 MEANINGS = {
-    "answer_accuracy": "Share of rows whose last span is exactly a reference's",
+    "answer_accuracy": "Share of rows whose text gives the row's `answer`, or else ends in a reference's last span",
     "exact_match": "Share of rows whose whole text is exactly a reference",
     "bleu": "Lower-cased corpus sacreBLEU, 0 to 100, with references grouped by prompt",
     "verified": "Share of rows whose text the task's verifier accepts",

@@ -1,6 +1,5 @@
 """Uploads a model, its tokenizers and its card in one commit."""
 
-import filecmp
 import logging
 from functools import cache, partial
 from pathlib import Path
@@ -25,9 +24,9 @@ from .cards import (
     save_card,
     with_metadata,
 )
-from .files import ADAPTER_CONFIG, CONFIG, METRICS, MODEL, WEIGHTS, find_files, is_ours, json_bytes, published_files
+from .files import ADAPTER_CONFIG, CONFIG, METRICS, MODEL, is_ours, json_bytes, published_files
 from .privacy import hub_id, without_private_text
-from .scores import DIGEST_KEY, read_metrics, saved_tensors, weights_digest, write_metrics
+from .scores import DIGEST_KEY, read_metrics, saved_tensors, tensor_hashes, weights_digest, write_metrics
 from .stamp import is_edited
 
 logger = logging.getLogger(__name__)
@@ -133,8 +132,7 @@ def _unchanged_source(model: Any, saved: Path, token: str | bool | None) -> Path
         source = Path(card_path).parent if card_path else source
     if not model.name_or_path or not read_card(source):
         return None
-    weights = list(find_files(saved, (*WEIGHTS, *ADAPTER)))
-    same_weights = filecmp.cmpfiles(source, saved, weights, shallow=False)[0] == weights
+    same_weights = tensor_hashes(saved) == tensor_hashes(source)
     has_own_card = is_edited(card := read_card(source)) and not holds_our_scores(card)
     if same_weights and (has_own_card or model.generation_config.to_dict() == _sampler(model, source)):
         return source

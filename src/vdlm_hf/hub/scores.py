@@ -25,15 +25,20 @@ def saved_tensors(folder: str | Path) -> Iterator[tuple[str, torch.Tensor]]:
                 yield from ((name, file.get_tensor(name)) for name in file.offset_keys())
 
 
+def tensor_hashes(folder: str | Path) -> dict[str, str]:
+    """By name. Widening a dtype, as loading in fp32 does, changes no value and so no hash."""
+    hashes = {}
+    for name, tensor in saved_tensors(folder):
+        widened = tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+        hashes[name] = hashlib.sha256(widened.flatten().numpy().data).hexdigest()
+    return hashes
+
+
 def weights_digest(folder: str | Path) -> str:
     """Identifies a folder's tensors, however they are sharded, and the settings with which they generate."""
-    tensors = {
-        name: hashlib.sha256(tensor.flatten().view(torch.uint8).numpy().data).hexdigest()
-        for name, tensor in saved_tensors(folder)
-    }
     path = model_files(folder).get(GENERATION_CONFIG)
     settings = (read_json(path) if path else {}) | {"transformers_version": None}
-    return hashlib.sha256(json.dumps([tensors, settings], sort_keys=True).encode()).hexdigest()[:16]
+    return hashlib.sha256(json.dumps([tensor_hashes(folder), settings], sort_keys=True).encode()).hexdigest()[:16]
 
 
 def is_format_1(folder: str | Path) -> bool:

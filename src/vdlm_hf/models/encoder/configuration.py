@@ -14,7 +14,7 @@ class SpanEncoderConfig(PreTrainedConfig):
     """
     Args:
         text_config: The backbone's own config.
-        source, revision: Where the backbone came from.
+        source, revision, subfolder: Where the backbone came from.
         name: What messages call the encoder, if not `source`.
         api: The name of the remote model that makes the embeddings. Such an encoder has no backbone.
         stored: Whether checkpoints hold the backbone. If not, it is loaded from `source` when first needed.
@@ -26,6 +26,7 @@ class SpanEncoderConfig(PreTrainedConfig):
         embedding_size: The width after pooling and the head.
         latent_size: The width after the projection. `None` means the identity.
         backbone_fingerprint: Identifies everything up to the projection.
+        weights_fingerprint: Identifies the weights of a backbone that is not stored, by their dtype.
         fingerprint: Identifies the latent space. `None` until the projection is fitted.
     """
 
@@ -35,6 +36,7 @@ class SpanEncoderConfig(PreTrainedConfig):
     text_config: PreTrainedConfig | dict[str, Any] | None = None
     source: str | None = None
     revision: str | None = None
+    subfolder: str = ""
     name: str | None = None
     api: str | None = None
     stored: bool = True
@@ -47,6 +49,7 @@ class SpanEncoderConfig(PreTrainedConfig):
     embedding_size: int = 768
     latent_size: int | None = None
     backbone_fingerprint: str | None = None
+    weights_fingerprint: dict[str, str] | None = None
     fingerprint: str | None = None
 
     @property

@@ -8,23 +8,33 @@ from typing import Any, Self
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig
 from transformers import initialization as init
-from transformers.utils import cached_file
 
 from ..base import LibraryModel
 from ..batching import ACCELERATOR_BATCH_TOKENS, CPU_BATCH_TOKENS, batches_by_length, pad_ids
-from .backbone import backbone_class, fingerprint, is_causal, position_limit
+from ..pretrained import find_file, load_tokenizer
+from .backbone import (
+    backbone_class,
+    fingerprint,
+    is_causal,
+    load_backbone,
+    parameter_count,
+    used_weights,
+    weights_fingerprint,
+    window_size,
+)
 from .configuration import SpanEncoderConfig
 from .packing import use_frozen_linears
-from .pooling import POOLINGS, build_head, pool
+from .pooling import POOLINGS, build_head, head_size, pool
 from .projection import Projection, fit_whitening
 from .recipe import Recipe, read_recipe
 from .token_latents import TokenLatents
-from .tokenization import WindowTokenizer
+from .tokenization import WindowTokenizer, require_texts
 
 MAX_STORED_PARAMETERS = 500_000_000
 PROBE_TEXT = "Seven ferries left the harbour before noon."
+LEAST_PROBE_COSINE = 0.99
 
 
 class SpanEncoder(LibraryModel):
@@ -53,6 +63,7 @@ class SpanEncoder(LibraryModel):
         self.head = build_head(config.head)
         self.projection = Projection(config.embedding_size, config.latent_size) if config.latent_size else None
         self.register_buffer("probe", torch.zeros(config.embedding_size))
+        self.register_load_state_dict_post_hook(_forget_token_latents)
         self.post_init()
         self.requires_grad_(False).eval()
 
@@ -84,20 +95,22 @@ class SpanEncoder(LibraryModel):
         local = Path(source).is_dir()
         source = str(Path(source).resolve() if local else source)
         recipe = read_recipe(source, revision)
-        where = {"revision": revision, "subfolder": recipe.subfolder, "trust_remote_code": False}
-        text_config = AutoConfig.from_pretrained(source, **where)
-        backbone = backbone_class(text_config).from_pretrained(source, dtype=dtype, use_kernels=False, **where)
-        stored = backbone.num_parameters() <= MAX_STORED_PARAMETERS if stored is None else stored
         recipe.pooling = pooling or recipe.pooling
-        return cls.around(
-            backbone,
-            AutoTokenizer.from_pretrained(source, **where),
-            recipe,
-            stored=stored,
-            device=device,
-            source=None if local and stored else str(Path(source, recipe.subfolder)) if local else source,
-            revision=None if local else Path(cached_file(source, "config.json", revision=revision)).parent.name,
+        if (config_file := find_file(source, "config.json", recipe.subfolder, revision=revision)) is None:
+            raise ValueError(f"{source} has no config.json. Name a transformers or sentence-transformers model.")
+        if not local:
+            # The cache keeps a commit's files in a folder of that name.
+            revision = Path(config_file).parents[len(Path(recipe.subfolder).parts)].name
+        where = {"revision": revision, "subfolder": recipe.subfolder}
+        text_config = AutoConfig.from_pretrained(source, trust_remote_code=False, **where)
+        stored = parameter_count(text_config) <= MAX_STORED_PARAMETERS if stored is None else stored
+        backbone = load_backbone(text_config, source, dtype=torch.float32 if stored else dtype, **where)
+        origin = (
+            {"source": None if stored else str(Path(source, recipe.subfolder))}
+            if local
+            else where | {"source": source}
         )
+        return cls.around(backbone, load_tokenizer(source, **where), recipe, stored=stored, device=device, **origin)
 
     @classmethod
     def around(
@@ -110,27 +123,28 @@ class SpanEncoder(LibraryModel):
         device: torch.device | str | None = None,
         **origin: str | None,
     ) -> Self:
-        """Wrap a loaded model. `origin` holds the config's `source`, `revision` and `name`."""
+        """Wrap a loaded model. `origin` holds the config's `source`, `revision`, `subfolder` and `name`."""
         pooling = recipe.pooling or ("lasttoken" if is_causal(backbone) else "mean")
-        sizes = [backbone.config.hidden_size * len(pooling.split("+"))]
-        sizes += [step["out_features"] for step in recipe.head if step != "normalize"]
+        size = head_size(recipe.head, backbone.config.hidden_size * len(pooling.split("+")))
         settings = {"pooling": pooling, "head": recipe.head, "prefix": recipe.prefix, "lowercase": recipe.lowercase}
         settings |= {} if recipe.layer is None else {"layer": recipe.layer}
-        # A pooler that the checkpoint lacks is random, and is never used.
-        weights = [weight for name, weight in backbone.state_dict().items() if not name.startswith("pooler.")]
         config = SpanEncoderConfig(
             text_config=copy.deepcopy(backbone.config),
             stored=False,
-            window=recipe.window or position_limit(backbone, tokenizer),
-            embedding_size=sizes[-1],
+            window=window_size(backbone, tokenizer, recipe.window),
+            embedding_size=size,
             backbone_fingerprint=fingerprint(
-                [settings, tokenizer.get_vocab()], [*weights, *recipe.head_weights.values()]
+                [settings, tokenizer.get_vocab()], [*used_weights(backbone), *recipe.head_weights.values()]
             ),
+            weights_fingerprint=None if stored else weights_fingerprint(backbone),
             **origin,
             **settings,
         )
         encoder = cls(config)
-        encoder.head.load_state_dict(recipe.head_weights)
+        try:
+            encoder.head.load_state_dict(recipe.head_weights)
+        except RuntimeError as error:
+            raise ValueError(f"The encoder's dense layers lack weights, or have the wrong ones. {error}") from error
         encoder.tokenizer, encoder.backbone_device, config.stored = tokenizer, device, stored
         if stored:
             encoder.text_model = backbone.float()
@@ -142,6 +156,10 @@ class SpanEncoder(LibraryModel):
         else:
             encoder.__dict__["_referenced_backbone"] = backbone
         encoder.probe.copy_(encoder.pooled(encoder.windows.ids([PROBE_TEXT]))[0])
+        if not encoder.probe.isfinite().all():
+            raise ValueError(
+                "The encoder gives NaN. Its weights are damaged, or its dtype is too narrow: try float32."
+            )
         if stored:
             use_frozen_linears(backbone)
         return encoder.requires_grad_(False).eval()
@@ -176,14 +194,14 @@ class SpanEncoder(LibraryModel):
 
     def _load_referenced_backbone(self) -> None:
         config = self.config
-        self.__dict__["_referenced_backbone"] = backbone_class(config.text_config).from_pretrained(
-            config.source,
-            revision=config.revision,
-            dtype=self.backbone_dtype,
-            use_kernels=False,
-            trust_remote_code=False,
-        )
-        if torch.cosine_similarity(self.pooled(self.windows.ids([PROBE_TEXT]))[0], self.probe.float(), 0) < 0.99:
+        where = {"revision": config.revision, "subfolder": config.subfolder}
+        backbone = load_backbone(config.text_config, str(config.source), dtype=self.backbone_dtype, **where)
+        self.__dict__["_referenced_backbone"] = backbone
+        # The probe serves any dtype, but would let a fine-tuned copy pass. A Hub commit cannot change.
+        recorded = {} if config.revision else config.weights_fingerprint or {}
+        has_other_weights = str(backbone.dtype) in recorded and weights_fingerprint(backbone) != recorded
+        likeness = torch.cosine_similarity(self.pooled(self.windows.ids([PROBE_TEXT]))[0], self.probe.float(), 0)
+        if has_other_weights or not likeness >= LEAST_PROBE_COSINE:
             del self.__dict__["_referenced_backbone"]
             raise ValueError(
                 f"The encoder at {config.source} is not the one that this model was trained with. "
@@ -252,6 +270,7 @@ class SpanEncoder(LibraryModel):
 
     def forward(self, texts: Sequence[str], *, project: bool = True) -> torch.Tensor:
         """[texts, size] latents, or embeddings if not `project`. Each distinct text is encoded once."""
+        require_texts(texts)
         places = {text: place for place, text in enumerate(dict.fromkeys(texts))}
         embeddings = self.pooled(self.span_ids(list(places)))[[places[text] for text in texts]]
         return self.project(embeddings) if project else embeddings
@@ -268,3 +287,7 @@ class SpanEncoder(LibraryModel):
             self.projection = Projection(config.embedding_size, config.latent_size).to(self.device)
             self.projection.load_state_dict({"mean": mean, "matrix": matrix})
             config.fingerprint = fingerprint(config.backbone_fingerprint, [mean, matrix])
+
+
+def _forget_token_latents(encoder: SpanEncoder, _: object) -> None:
+    encoder._token_latents = TokenLatents()

@@ -1,10 +1,12 @@
 """Copies of linear layers' weights in the layout and precision that the device multiplies fastest.
 
 On an x86 CPU that is oneDNN's blocked layout. `F.linear` rearranges the weight in every call instead, and on AMD
-processors also picks a slower kernel.
+processors also picks a slower kernel. torch has no public call for that layout, so the operators behind its compiler
+are used if they prove to work, and `F.linear` otherwise.
 """
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,16 +16,17 @@ from torch.nn import functional as F
 
 # Below this many weights, calling oneDNN costs more than it saves.
 MIN_PACKED_WEIGHTS = 1 << 16
+# Without AVX-512 its kernels are no faster, and only much larger weights gain from not being rearranged.
+CPU_SIZE_FACTOR = 1 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 16
 MAX_ROW_STEP = 128
-CPU_CAN_PACK = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 class PackedProduct:
-    """Several layers that read the same input, as one product with no gradient."""
+    """The weights of layers that read the same input, as one product with no gradient."""
 
-    def __init__(self, layers: Sequence[nn.Linear], dtype: torch.dtype) -> None:
-        self.stamp, self.dtype = _stamp(layers, dtype), dtype
-        weight = torch.cat([layer.weight.detach() for layer in layers]).to(dtype)
+    def __init__(self, weights: Sequence[torch.Tensor], dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        weight = torch.cat([weight.detach() for weight in weights]).to(dtype)
         self.weight = torch.ops.mkldnn._reorder_linear_weight(weight) if weight.is_cpu else weight
 
     def __call__(self, inputs: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -45,14 +48,37 @@ def _row_step(count: int) -> int:
     return min(MAX_ROW_STEP, 1 << max(0, count.bit_length() - 3))
 
 
+@cache
+def cpu_can_pack(dtype: torch.dtype) -> bool:
+    if not (torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
+        return False
+    # Small whole numbers, whose products are exact in every dtype.
+    weight, inputs = ((torch.arange(rows * 8, device="cpu").view(rows, 8) % 5).to(dtype) for rows in (6, 3))
+    try:
+        return torch.equal(
+            PackedProduct([weight], dtype)(inputs, weight[:, 0].clone()), inputs @ weight.T + weight[:, 0]
+        )
+    except (AttributeError, RuntimeError, TypeError):
+        return False
+
+
 # Kept beside the modules and not in them, so that saving or copying a model never meets a packed tensor.
-_PRODUCTS: WeakKeyDictionary[nn.Module, PackedProduct] = WeakKeyDictionary()
+_PRODUCTS: WeakKeyDictionary[nn.Module, tuple[torch.Tensor, PackedProduct]] = WeakKeyDictionary()
 
 
-def _stamp(layers: Sequence[nn.Linear], dtype: torch.dtype) -> list[Any]:
-    """Changes when the weights do. Writes through `.data`, as in a LoRA merge, show in the values alone."""
-    weights = [layer.weight for layer in layers]
-    return [dtype, *((w.data_ptr(), w.is_inference() or w._version, w[0, :8].tolist()) for w in weights)]
+@cache
+def _random_direction(size: int) -> torch.Tensor:
+    return torch.empty(size, dtype=torch.float32, device="cpu").uniform_(
+        1, 2, generator=torch.Generator().manual_seed(0)
+    )
+
+
+def _checksums(weights: Sequence[torch.Tensor]) -> torch.Tensor:
+    """One number for each row, which every value in the row moves (Freivalds' check).
+
+    Writes through `.data` or NumPy, as in a LoRA merge, leave a tensor's version as it was.
+    """
+    return torch.cat([torch.mv(weight.detach().float(), _random_direction(weight.shape[1])) for weight in weights])
 
 
 def gains_from_packing(layers: Sequence[Any], dtype: torch.dtype) -> bool:
@@ -62,15 +88,21 @@ def gains_from_packing(layers: Sequence[Any], dtype: torch.dtype) -> bool:
     weight = layers[0].weight
     if weight.numel() < MIN_PACKED_WEIGHTS or torch.is_autocast_enabled(weight.device.type):
         return False
-    return CPU_CAN_PACK if weight.is_cpu else weight.dtype != dtype
+    if not weight.is_cpu:
+        return weight.dtype != dtype
+    return weight.numel() >= CPU_SIZE_FACTOR * MIN_PACKED_WEIGHTS and cpu_can_pack(dtype)
 
 
 def packed_product(layers: Sequence[nn.Linear], dtype: torch.dtype) -> PackedProduct:
     """The layers' product, packed again only if their weights have changed."""
-    product = _PRODUCTS.get(layers[0])
-    if product is None or product.stamp != _stamp(layers, dtype):
-        product = _PRODUCTS[layers[0]] = PackedProduct(layers, dtype)
-    return product
+    weights = [layer.weight for layer in layers]
+    if not weights[0].is_cpu:
+        # There packing is a cast, which costs no more than a check and does not make the host wait.
+        return PackedProduct(weights, dtype)
+    checksums, known = _checksums(weights), _PRODUCTS.get(layers[0])
+    if known is None or known[1].dtype != dtype or not torch.equal(known[0], checksums):
+        known = _PRODUCTS[layers[0]] = checksums, PackedProduct(weights, dtype)
+    return known[1]
 
 
 class FrozenLinear(nn.Linear):

@@ -43,3 +43,15 @@ class Dense(nn.Module):
 
 def build_head(steps: list[Any] | None) -> nn.Sequential:
     return nn.Sequential(*(Normalize() if step == "normalize" else Dense(**step) for step in steps or ()))
+
+
+def head_size(steps: list[Any], size: int) -> int:
+    """The width after the steps, of pooled vectors of width `size`."""
+    for step in (step for step in steps if step != "normalize"):
+        if step["in_features"] != size:
+            raise ValueError(
+                f"The encoder's dense layer takes {step['in_features']} values, but this pooling gives it {size}. "
+                "Leave `pooling` out."
+            )
+        size = step["out_features"]
+    return size

@@ -16,6 +16,14 @@ def excerpt(text: str) -> str:
     return repr(textwrap.shorten(text[:200], 60, placeholder="...") if len(text) > 60 else text)
 
 
+def require_texts(texts: Sequence[str]) -> None:
+    """A lone string is a sequence too, and would be encoded letter by letter."""
+    if isinstance(texts, str):
+        raise ValueError(f"The encoder takes a list of texts. Pass [{excerpt(texts)}].")
+    if others := [type(text).__name__ for text in texts if not isinstance(text, str)]:
+        raise ValueError(f"The encoder takes a list of texts, but one item is of type {others[0]}.")
+
+
 class WindowTokenizer:
     """Keeps a text's own ids apart from the special tokens that frame each window."""
 
@@ -28,7 +36,8 @@ class WindowTokenizer:
         self.pad_id = next((i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id) if i is not None), 0)
 
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
-        if not texts:
+        require_texts(texts)
+        if not len(texts):
             return []
         texts = [self.config.prefix + text for text in texts]
         return self.tokenizer(
@@ -41,6 +50,7 @@ class WindowTokenizer:
 
     def ids_within(self, texts: Sequence[str], limit: int, remedy: str) -> list[list[int]]:
         """`ids`, or an error if a text has more than `limit` of them."""
+        require_texts(texts)
         too_long = next((text for text in texts if len(text) > limit * MAX_CHARACTERS_PER_TOKEN), None)
         if too_long is None:
             rows = self.ids(texts)
