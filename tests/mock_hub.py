@@ -18,6 +18,8 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.private, self.messages = {}, set(), []
         self.refuses = self.throttles = None
+        # A mirror passes on a 404, but not the headers that say what was not found.
+        self.is_mirror = False
 
     def files(self, repo, revision="main"):
         return self.repos[repo][revision]
@@ -44,7 +46,9 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
     def missing(self, what, **headers):
-        self.reply({"error": f"{what} not found"}, 404, X_Error_Code=f"{what}NotFound", **headers)
+        if self.server.is_mirror:
+            return self.reply(b"Not found", 404)
+        return self.reply({"error": f"{what} not found"}, 404, X_Error_Code=f"{what}NotFound", **headers)
 
     def do_POST(self):
         hub, path = self.server, urlsplit(self.path).path

@@ -25,21 +25,26 @@ def publish(hub, encoder_folder, subfolder=None):
     hub.commit(REPO, files)
 
 
-@pytest.mark.parametrize("obstacle", ["offline", "throttled"])
+@pytest.mark.parametrize("obstacle", ["offline", "throttled", "withdrawn from a mirror"])
 def test_cached_weights_without_their_recipe_are_an_error(hub, encoder_folder, monkeypatch, obstacle):
     publish(hub, encoder_folder, "")
     for loader in (AutoModel, AutoTokenizer):
         loader.from_pretrained(REPO)
     monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda seconds: None)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", obstacle == "offline")
-    hub.throttles = "modules.json"
+    if obstacle == "throttled":
+        hub.throttles = "modules.json"
+    else:
+        hub.is_mirror, hub.repos = True, {}
     with pytest.raises(ValueError, match=r"Cannot tell whether lab/encoder has a modules\.json"):
         SpanEncoder.from_backbone(REPO)
 
 
+@pytest.mark.parametrize("is_mirror", [False, True])
 @pytest.mark.parametrize("fetch", [SpanEncoder.from_backbone, snapshot_download])
 @pytest.mark.parametrize(("subfolder", "pooling"), [(None, "mean"), ("", "cls")])
-def test_what_was_fetched_once_loads_offline(hub, encoder_folder, monkeypatch, fetch, subfolder, pooling):
+def test_what_was_fetched_once_loads_offline(hub, encoder_folder, monkeypatch, fetch, subfolder, pooling, is_mirror):
+    hub.is_mirror = is_mirror
     publish(hub, encoder_folder, subfolder)
     fetch(REPO)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)

@@ -4,12 +4,13 @@ import json
 import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from os import PathLike
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
-from huggingface_hub import get_cached_repo_tree, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import get_cached_repo_tree, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import (
     CachedRepoTreeNotFoundError,
     HfHubHTTPError,
@@ -57,11 +58,15 @@ def find_file(source: Source, name: str, subfolder: str = "", **options: Any) ->
             "Check the name. For a private or gated model, run `hf auth login`."
         ) from error
     except (LocalEntryNotFoundError, HfHubHTTPError) as error:
+        if isinstance(cause := error.__cause__, HfHubHTTPError) and cause.response.status_code == HTTPStatus.NOT_FOUND:
+            # A mirror's 404 may not say whether the file or the model is missing. This caches the model's listing.
+            with suppress(OSError):
+                snapshot_download(str(source), allow_patterns=["config.json"], **options)
         if _cached_as_absent(str(source), name, options.get("revision"), options.get("cache_dir")):
             return None
         raise UnreadableError(
             f"Cannot tell whether {source} has a {name}: the cache does not say, and the Hub gave no answer "
-            f"({first_line(error)}). Try again when the Hub is reachable, or name a folder with the whole model."
+            f"({first_line(error)}). Check the name, try again when the Hub is reachable, or name a folder."
         ) from error
 
 

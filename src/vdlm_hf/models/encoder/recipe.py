@@ -76,7 +76,7 @@ class _RecipeReader:
 
     def transformer(self, folder: str) -> None:
         candidates = (self.settings(f"sentence_{name}_config.json", folder, required=False) for name in CONFIG_NAMES)
-        settings = next(filter(None, candidates), {})
+        settings: dict[str, Any] = next(filter(None, candidates), {})
         modalities = settings.pop("modality_config", {"text": TOKEN_STATES})
         if "message" in modalities:
             raise self.refusal("a chat template")
