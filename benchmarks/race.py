@@ -36,7 +36,10 @@ SETTINGS = {
         {"num_corrections": 10},
         {"num_corrections": 0, "sequence_beam_width": 4},
     ],
-    "SSMMDLM": [GREEDY_UNMASKING | {"num_steps": 2**power} for power in range(7)],
+    "SSMMDLM": [
+        *(GREEDY_UNMASKING | {"num_steps": steps} for steps in (1, 2)),
+        *(GREEDY_UNMASKING | {"threshold": threshold} for threshold in (0.3, 0.5, 0.7, 0.9, None)),
+    ],
     "T5": [{"num_beams": beams} for beams in (1, 4)],
 }
 
@@ -67,10 +70,13 @@ def train_all(rows, options):
     work = options.work
     runs = {"VDLM": kept(work / "VDLM.json", partial(train_vdlm, rows, options, work / "VDLM"))}
     width = AutoConfig.from_pretrained(work / "VDLM").hidden_size
-    for name, train in (("SSMMDLM", rivals.train_token_diffusion), ("T5", rivals.train_t5)):
+    for name, train, start in (
+        ("SSMMDLM", rivals.train_token_diffusion, options.backbone),
+        ("T5", rivals.train_t5, width),
+    ):
         set_seed(42)
         runs[name] = kept(
-            work / f"{name}.json", partial(train, rows, width, runs["VDLM"]["seconds"], str(work / name))
+            work / f"{name}.json", partial(train, rows, start, runs["VDLM"]["seconds"], str(work / name))
         )
     return runs
 
@@ -133,6 +139,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--data", nargs=3, metavar=("TRAIN", "DEV", "TEST"), help="files of prompts and completions")
+    parser.add_argument("--backbone", help="a pretrained LM for the token diffusion rival (default: a new model)")
     parser.add_argument("--planner_steps", type=int, default=1000)
     parser.add_argument("--renderer_steps", type=int, default=400)
     parser.add_argument("--corrector_share", type=float, default=RendererTrainingArguments.corrector_share)

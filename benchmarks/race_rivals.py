@@ -1,7 +1,7 @@
 """The rivals in race.py and own_data.py: token masked diffusion and a T5, each trained until its time is up.
 
-They get the planner's width, and what helps VDLM's own networks: Muon, its rates and schedule, batches of similar
-length, and for T5 the renderer's head start. The diffusion model has no soft-mask feedback, which would slow it.
+The T5 gets the planner's width, and what helps VDLM's own networks: Muon, its rates and schedule, batches of similar
+length and the renderer's head start. The diffusion model is the S-SM recipe's, without the feedback that slows it.
 """
 
 import torch
@@ -10,6 +10,7 @@ from meter import now
 from torch.optim.lr_scheduler import LambdaLR
 from training import QUIET, fastest_t5_attention, timed_training
 from transformers import (
+    AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
     AutoTokenizer,
     DataCollatorForSeq2Seq,
@@ -17,13 +18,16 @@ from transformers import (
     Trainer,
     TrainerCallback,
 )
+from trl.trainer.utils import disable_dropout_in_model
 
-from vdlm_hf import SSMMDLM, SSMMDLMConfig, SSMMDLMTrainer, SSMMDLMTrainingArguments
+from vdlm_hf import SSMMDLMTrainer
+from vdlm_hf.data.packing import longest_completion, tokenize_rows
 from vdlm_hf.models.attention import HEAD_SIZE
-from vdlm_hf.models.batching import batches_by_length
-from vdlm_hf.models.ssm_mdlm.prompts import token_settings
+from vdlm_hf.models.batching import IGNORED, batches_by_length
+from vdlm_hf.models.ssm_mdlm.prompts import boundary_ids, encode_literally
 from vdlm_hf.models.vec2text.networks import build_t5, favour_neighbours
 from vdlm_hf.models.vec2text.tokenization import encode_texts, tokenizer_that_writes, train_tokenizer
+from vdlm_hf.recipes.ssm_defaults import SSMOptions, starting_model, training_arguments
 from vdlm_hf.trainers.arguments import StageArguments
 from vdlm_hf.trainers.muon import MuonWithAdamW, parameter_groups
 from vdlm_hf.trainers.renderer import SCRATCH_RATE_FACTORS
@@ -31,6 +35,7 @@ from vdlm_hf.trainers.renderer import SCRATCH_RATE_FACTORS
 VOCABULARY, LAYERS, WARM_UP, GENERATION_ROWS = 1024, 4, 0.03, 256
 # T5's embeddings are some twenty times as large as its other weights, and would hardly move at their rate.
 PRETRAINED_RATE, EMBEDDING_RATE, PRETRAINED_ROWS = 1e-3, 2e-2, 16
+CAUSAL_RATE, CAUSAL_ROWS = 2e-4, 8
 TRAINING = QUIET | {
     "max_steps": 10**9,
     "per_device_train_batch_size": 32,
@@ -67,12 +72,19 @@ def _texts(rows):
     return [row[column] for row in rows for column in ("prompt", "completion")]
 
 
-def train_token_diffusion(rows, width, seconds, folder):
-    tokenizer = train_tokenizer(_texts(rows), VOCABULARY)
-    shape = {"hidden_size": width, "num_hidden_layers": LAYERS, "num_attention_heads": width // HEAD_SIZE}
-    model = SSMMDLM(SSMMDLMConfig(**shape, dropout=0, feedback="none", **token_settings(tokenizer)), tokenizer)
-    args = SSMMDLMTrainingArguments(folder, ema_decay=0, **TRAINING)
-    trainer = SSMMDLMTrainer(model.to(args.device), args, rows, **_until(seconds, _muon(model, 0.8 / width)))
+def train_token_diffusion(rows, backbone, seconds, folder):
+    """The model, rates and batches of `vdlm train --model_type ssm_mdlm`."""
+    options = SSMOptions(
+        output_dir=folder, model_name_or_path=backbone, feedback="none", max_steps=10**9, disable_tqdm=True
+    )
+    texts = [(row["prompt"], row["completion"]) for row in rows]
+    model = starting_model(options, texts)
+    args = training_arguments(options, model, texts, folder)
+    args.save_strategy = "no"
+    trainer = SSMMDLMTrainer(model.to(args.device), args, rows)
+    deadline = Deadline(seconds)
+    trainer.lr_scheduler = LambdaLR(trainer.create_optimizer(), deadline.rate)
+    trainer.add_callback(deadline)
     seconds = timed_training(trainer)
     model.save_pretrained(folder)
     return {"seconds": seconds, "steps": trainer.state.global_step}
@@ -127,3 +139,35 @@ def t5_texts(model, tokenizer, prompts, rows_at_once=GENERATION_ROWS, **settings
         written = tokenizer.batch_decode(model.generate(**inputs, **settings), skip_special_tokens=True)
         texts.update(zip(batch, written, strict=True))
     return [texts[row] for row in range(len(prompts))]
+
+
+def fine_tune_causal(rows, backbone, seconds, folder):
+    """A causal LM, left to right, with the loss on the completions and the S-SM recipe's rate and batches."""
+    tokenizer = AutoTokenizer.from_pretrained(backbone)
+    tokenizer.pad_token = tokenizer.eos_token
+    model = AutoModelForCausalLM.from_pretrained(backbone, dtype="float32")
+    disable_dropout_in_model(model)
+    pairs = tokenize_rows(rows, tokenizer, model.config.max_position_embeddings)
+    model.generation_config.max_new_tokens = longest_completion(pairs)
+    dataset = pairs.map(
+        lambda ids, start: {"labels": [IGNORED] * start + ids[start:]},
+        input_columns=["input_ids", "prompt_length"],
+        remove_columns="prompt_length",
+    )
+    args = StageArguments(folder, **TRAINING | {"per_device_train_batch_size": CAUSAL_ROWS})
+    optimizer = torch.optim.AdamW(
+        model.to(args.device).parameters(), CAUSAL_RATE, (0.9, 0.98), weight_decay=0, fused=True
+    )
+    trainer = Trainer(model, args, DataCollatorForSeq2Seq(tokenizer), dataset, **_until(seconds, optimizer))
+    return model, tokenizer, {"seconds": timed_training(trainer), "steps": trainer.state.global_step}
+
+
+@torch.no_grad()
+def causal_texts(model, tokenizer, prompts, rows_at_once=32):
+    start, texts = boundary_ids(tokenizer)[0], []
+    for first in range(0, len(prompts), rows_at_once):
+        rows = [[start, *ids] for ids in encode_literally(tokenizer, prompts[first : first + rows_at_once])]
+        inputs = tokenizer.pad({"input_ids": rows}, padding_side="left", return_tensors="pt").to(model.device)
+        written = model.generate(**inputs, do_sample=False, pad_token_id=tokenizer.pad_token_id)
+        texts += tokenizer.batch_decode(written[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
+    return texts

@@ -24,8 +24,7 @@ from vdlm_hf.models.ssm_mdlm import SSMMDLM, SSMMDLMConfig
 from vdlm_hf.models.ssm_mdlm.prompts import token_settings
 from vdlm_hf.models.vec2text.tokenization import train_tokenizer
 from vdlm_hf.trainers.muon import MuonWithAdamW, parameter_groups
-from vdlm_hf.trainers.ssm import SSMMDLMTrainer
-from vdlm_hf.trainers.ssm_arguments import SSMMDLMTrainingArguments
+from vdlm_hf.trainers.ssm import SSMMDLMTrainer, SSMMDLMTrainingArguments
 
 VARIANTS = {
     "plain": {"feedback": "none"},

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from vdlm_hf.models.ssm_mdlm import SSMMDLM
 from vdlm_hf.models.ssm_mdlm.feedback import Prediction
-from vdlm_hf.models.ssm_mdlm.sampling import FINAL_TIME, nucleus
+from vdlm_hf.models.ssm_mdlm.sampling import nucleus
+from vdlm_hf.models.ssm_mdlm.schedules import FINAL_TIME
 from vdlm_hf.models.ssm_mdlm.vocabulary import IMPOSSIBLE
 
 

@@ -12,8 +12,9 @@ from meter import Meter
 from ssm_dense import DenseSampler, dense_loss
 
 from vdlm_hf.models.ssm_mdlm import SSMMDLM, SSMMDLMConfig
+from vdlm_hf.models.ssm_mdlm.choices import TokenChooser
 from vdlm_hf.models.ssm_mdlm.denoising import Denoiser
-from vdlm_hf.models.ssm_mdlm.objective import draw_masks, token_losses
+from vdlm_hf.models.ssm_mdlm.objective import add_noise, token_losses
 
 
 def random_model(args: argparse.Namespace) -> SSMMDLM:
@@ -28,8 +29,8 @@ def random_model(args: argparse.Namespace) -> SSMMDLM:
 
 def noisy_batch(model: SSMMDLM, args: argparse.Namespace, times: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     clean = torch.randint(model.config.mask_token_id, (args.batch_size, args.length), device=args.device)
-    generator = torch.Generator(args.device).manual_seed(int(clean[0, 0]))
-    return clean, clean.masked_fill(draw_masks(times, args.length, generator), model.config.mask_token_id)
+    masked = add_noise(model.config, clean >= 0, None, times, torch.rand(clean.shape, device=args.device)).masked
+    return clean, clean.masked_fill(masked, model.config.mask_token_id)
 
 
 def sample_at(step: int, model: SSMMDLM, args: argparse.Namespace, meter: Meter) -> None:
@@ -43,12 +44,16 @@ def sample_at(step: int, model: SSMMDLM, args: argparse.Namespace, meter: Meter)
 
     for top_p in (0.9, 1.0):
         settings = model.generation_config.overridden(num_steps=args.num_steps, top_p=top_p)
-        ours = Denoiser(model, ids, None, settings, torch.Generator(args.device).manual_seed(step))
-        ours.counts[step] = max(1, round(args.batch_size * args.length / args.num_steps))
-        ours.feeds_next[step] = config.feeds_back_at(1 - (step + 1) / args.num_steps)
+        chooser, rows = TokenChooser(model, settings, torch.Generator().manual_seed(step)), torch.arange(len(ids))
+        no_blanks, lengths = torch.zeros(ids.shape, dtype=torch.bool), torch.full_like(rows, args.length)
+        ours = Denoiser(chooser, ids.cpu(), lengths, torch.full_like(rows, -1), no_blanks)
+        block = ours.next_block()
+        block.turns = torch.rand(ids.shape)
         if config.feeds_back_at(1 - step / args.num_steps):
-            ours.prediction = model.predict(hidden, ours.pending)
-        meter.measure(f"ours {top_p}", ours.advance, step)
+            masks = block.masked().flatten().nonzero()[:, 0]
+            block.prediction = model.predict(hidden, masks.to(args.device))._replace(positions=masks)
+        now = torch.tensor([[1 - step / args.num_steps, max(1, round(args.length / args.num_steps)), 0]] * len(ids))
+        meter.measure(f"ours {top_p}", ours.advance, block, rows, now, now[:, 0] - 1 / args.num_steps)
 
         dense = DenseSampler(model, ids, args.num_steps, top_p)
         dense.log_probs = model.lm_head(hidden).float().log_softmax(-1).unflatten(0, ids.shape)

@@ -18,8 +18,7 @@ if TYPE_CHECKING:
     from .trainers.planner import PlannerTrainer, PlannerTrainingArguments
     from .trainers.renderer import RendererTrainer
     from .trainers.renderer_arguments import RendererTrainingArguments
-    from .trainers.ssm import SSMMDLMTrainer
-    from .trainers.ssm_arguments import SSMMDLMTrainingArguments
+    from .trainers.ssm import SSMMDLMTrainer, SSMMDLMTrainingArguments
     from .trainers.tracerl import LatentTraceRLTrainer
     from .trainers.tracerl_arguments import LatentTraceRLTrainingArguments
 
@@ -32,7 +31,7 @@ _TRAINER_MODULES = {
     "LatentTraceRLTrainer": "tracerl",
     "LatentTraceRLTrainingArguments": "tracerl_arguments",
     "SSMMDLMTrainer": "ssm",
-    "SSMMDLMTrainingArguments": "ssm_arguments",
+    "SSMMDLMTrainingArguments": "ssm",
 }
 
 __all__ = [

@@ -47,7 +47,7 @@ def test_a_bad_value_is_named(name, value):
 
 @BOTH
 def test_a_keyword_of_transformers_gets_advice(settings_class):
-    for name in (name for names in FOREIGN_OPTIONS for name in names):
+    for name in (name for names in FOREIGN_OPTIONS for name in names if name not in vars(settings_class())):
         with pytest.raises(ValueError, match=f"`{name}` has no meaning here"):
             settings_class().overridden(**{name: 1})
     with pytest.raises(ValueError, match="Use `max_new_tokens`"):

@@ -68,12 +68,24 @@ def test_the_cards_config_fine_tunes_a_public_checkpoint(train_script, golden_fo
     assert model.config.feedback == "slerp" and model.lambda_head.raw_scale != 0
 
 
-def test_the_script_trains_an_adapter_on_a_saved_model_only(train_script, golden_model, golden_folder, tmp_path):
-    with pytest.raises(ValueError, match="vdlm convert"):
-        train_script("--use_peft", "--model_name_or_path", golden_folder)
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_the_script_trains_an_adapter_that_finds_its_base(
+    train_script, golden_model, golden_folder, tmp_path, is_saved
+):
     golden_model("none").save_pretrained(tmp_path / "base")
-    model = train_script("--use_peft", "--model_name_or_path", tmp_path / "base")
+    model = train_script("--use_peft", "--model_name_or_path", tmp_path / "base" if is_saved else golden_folder)
     assert model.layers[0].up_proj.lora_B["default"].weight.any()
+    assert (tmp_path / "run" / "base").exists() != is_saved
+
+
+def test_the_script_starts_from_a_pretrained_lms_own_weights(backbone, tmp_path, monkeypatch):
+    (tmp_path / "corpus.txt").write_text("ava has a red hat\n" * 20)
+    run = {"model_name_or_path": backbone("llama"), "dataset_name": tmp_path / "corpus.txt", "max_steps": 1}
+    flags = tiny.as_flags(run, {"output_dir": tmp_path / "run", "learning_rate": 1e-6})
+    monkeypatch.setattr(sys, "argv", ["train_ssm.py", *flags])
+    runpy.run_path(str(EXAMPLES / "train_ssm.py"), run_name="__main__")
+    trained, start = AutoModel.from_pretrained(tmp_path / "run").lm.model, AutoModel.from_pretrained(backbone("llama"))
+    torch.testing.assert_close(trained.layers.state_dict(), start.layers.state_dict(), atol=1e-5, rtol=0)
 
 
 def test_the_cards_snippet_runs_and_names_no_local_path(golden_model, golden_folder, tmp_path, monkeypatch, capsys):

@@ -1,8 +1,6 @@
 import pytest
 import torch
 
-from vdlm_hf.models.ssm_mdlm.prompts import decode_outputs
-
 MASK, END, CONTEXT = 96, 95, 32
 orders = pytest.mark.parametrize("order", ["ancestral", "confidence"])
 
@@ -62,10 +60,15 @@ def test_text_is_filled_in_or_continued_row_by_row(model):
     assert output.texts[0].split()[::2] == ["w1", "w3"]
 
 
-def test_a_continuation_stops_at_the_end_token(tokenizer):
-    rows = torch.tensor([[END, 1, 2, END, 3]])
-    assert decode_outputs(tokenizer, rows, rows >= 0, 2, torch.tensor([False])) == ["w2"]
-    assert decode_outputs(tokenizer, rows, rows >= 0, 0, torch.tensor([False])) == ["w1 w2 w3"]
+def test_a_continuation_stops_at_the_end_token_and_a_free_sample_does_not(model):
+    def third_is_the_end(ids, logits):
+        is_third = (ids != END).sum(-1, keepdim=True) == 3
+        return logits + 1e3 * (torch.arange(97) == torch.where(is_third, END, 7))
+
+    options = {"logits_processor": [third_is_the_end], "max_new_tokens": 6, "order": "margin", "block_size": 1}
+    output = model.generate(["w1", ""], **options)
+    assert output.texts == ["w7 w7", "w7 w7 w7"] and output.tokens_per_forward.tolist() == [1, 1]
+    assert output.sequences[0].tolist() == [END, 1, 7, 7, END, END, END, END]
 
 
 def test_confidence_order_reveals_the_surest_first(model, golden):

@@ -6,11 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import normalize
 
-from vdlm_hf.models.ssm_mdlm import vocabulary
+from vdlm_hf.models.ssm_mdlm import SSMMDLMConfig, vocabulary
 from vdlm_hf.models.ssm_mdlm.feedback import LambdaHead, soft_mask
 from vdlm_hf.models.ssm_mdlm.geometry import karcher_mean, slerp
-from vdlm_hf.models.ssm_mdlm.objective import draw_masks, likelihood_metrics, stratified_times
-from vdlm_hf.models.ssm_mdlm.sampling import even_quotas
+from vdlm_hf.models.ssm_mdlm.objective import add_noise, likelihood_metrics, stratified_times
+from vdlm_hf.models.ssm_mdlm.schedules import even_schedule
 
 quick = settings(max_examples=30)
 seeds, shares, angles = st.integers(0, 2**31), st.floats(0, 1), st.floats(0.02, 3.0)
@@ -44,11 +44,10 @@ def test_spherical_feedback_keeps_the_masks_norm(seed, share, kind):
 
 
 @quick
-@given(st.lists(st.integers(0, 50), min_size=1, max_size=5), st.integers(1, 20))
-def test_quotas_reveal_every_mask_evenly(counts, num_steps):
-    quotas = even_quotas(torch.tensor(counts), num_steps)
-    assert quotas.sum(0).tolist() == counts
-    assert (quotas.amax(0) - quotas.amin(0) <= 1).all()
+@given(st.integers(1, 50), st.integers(1, 80))
+def test_a_schedule_reveals_every_mask_evenly(masks, num_steps):
+    reveals = [step.reveals for step in even_schedule(masks, num_steps)]
+    assert (sum(reveals), len(reveals)) == (masks, min(masks, num_steps)) and max(reveals) - min(reveals) <= 1
 
 
 def test_chunked_cross_entropy_matches_the_stock_loss(monkeypatch):
@@ -65,7 +64,9 @@ def test_times_cover_every_stratum_and_set_the_mask_rate():
     generator = torch.Generator().manual_seed(0)
     times = stratified_times(10, generator)
     assert ((times.sort().values - 0.001) / 0.999 * 10).long().tolist() == list(range(10))
-    torch.testing.assert_close(draw_masks(times, 20_000, generator).float().mean(-1), times, atol=0.015, rtol=0)
+    uniform = torch.rand(10, 20_000, generator=generator)
+    masked = add_noise(SSMMDLMConfig(), uniform >= 0, None, times, uniform).masked
+    torch.testing.assert_close(masked.float().mean(-1), times, atol=0.015, rtol=0)
 
 
 def test_the_standard_error_matches_the_spread_over_seeds():

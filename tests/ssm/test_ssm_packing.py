@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 from datasets import Dataset
 from hypothesis import given, settings
@@ -5,6 +7,7 @@ from hypothesis import strategies as st
 
 from vdlm_hf.data.packing import collate_rows, fill_completions, pack_documents, tokenize_rows
 from vdlm_hf.models.ssm_mdlm.prompts import token_settings
+from vdlm_hf.trainers.ssm.collation import TargetCollator
 
 START, END = 94, 95
 quick = settings(max_examples=50)
@@ -25,7 +28,7 @@ def test_packing_loses_no_token_and_no_boundary(documents, size):
 @given(st.lists(st.tuples(st.lists(tokens, max_size=5), st.lists(tokens, min_size=1, max_size=5)), min_size=1))
 def test_a_batch_targets_the_completions_alone(pairs):
     rows = [{"input_ids": prompt + completion, "prompt_length": len(prompt)} for prompt, completion in pairs]
-    batch = collate_rows(rows, END)
+    batch = TargetCollator(partial(collate_rows, padding_id=END), keeps_first_token=False)(rows)
     assert batch["input_ids"][batch["is_target"]].tolist() == [
         token for _, completion in pairs for token in completion
     ]

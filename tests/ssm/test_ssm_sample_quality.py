@@ -4,6 +4,7 @@ import random
 import evaluate
 import pytest
 import torch
+from platforms import apple_limits
 from transformers import GPT2Config, GPT2LMHeadModel
 
 from vdlm_hf.evaluation.sample_quality import Scorer, generative_perplexity, metric_path, token_entropy
@@ -67,3 +68,9 @@ def test_mauve_tells_like_from_unlike(judge, tmp_path):
         for words in (range(3), range(50, 53))
     )
     assert like > 0.8 and unlike < like / 2
+
+
+def test_perplexity_needs_no_float64_on_the_device(judge):
+    scorer = Scorer(judge.folder)
+    with apple_limits():
+        assert scorer.perplexity([[1, 2, 3]]) == pytest.approx(math.exp(sum(nll(judge, [1, 2, 3])) / 2), rel=1e-4)

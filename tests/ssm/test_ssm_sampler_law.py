@@ -7,7 +7,8 @@ from scipy.stats import chi2_contingency
 from ssm_dense import DenseSampler
 
 from vdlm_hf.models.ssm_mdlm import SSMMDLM, SSMMDLMConfig
-from vdlm_hf.models.ssm_mdlm.sampling import draw_reveal_steps, draw_tokens
+from vdlm_hf.models.ssm_mdlm.sampling import draw_tokens
+from vdlm_hf.models.ssm_mdlm.schedules import draw_reveal_steps
 
 SAMPLES, LENGTH, TOKENS, STEPS = 6000, 3, 4, 4
 
@@ -46,7 +47,7 @@ def chance_of_one_law(first, second):
 def test_same_law_as_the_dense_sampler(device, top_p, overrides):
     model = tiny_model(device, **overrides)
     dense = DenseSampler(model, blanks(device), STEPS, top_p, cache=False).run()
-    fast = model.generate(blanks(device), num_steps=STEPS, top_p=top_p, seed=0).sequences
+    fast = model.generate(blanks(device), num_steps=STEPS, top_p=top_p, seed=0, batch_size=SAMPLES).sequences
     assert chance_of_one_law(dense, fast) > 1e-3
 
 
@@ -55,17 +56,24 @@ def test_same_law_as_the_dense_sampler(device, top_p, overrides):
 )
 def test_the_comparison_notices_a_wrong_law(device, top_p, overrides):
     dense = DenseSampler(tiny_model(device), blanks(device), STEPS, 1.0, cache=False).run()
-    wrong = tiny_model(device, **overrides).generate(blanks(device), num_steps=STEPS, top_p=top_p, seed=0).sequences
+    wrong = (
+        tiny_model(device, **overrides)
+        .generate(blanks(device), num_steps=STEPS, top_p=top_p, seed=0, batch_size=SAMPLES)
+        .sequences
+    )
     assert chance_of_one_law(dense, wrong) < 1e-6
 
 
-def test_skipping_idle_passes_changes_no_draw(golden_model, monkeypatch):
+@pytest.mark.parametrize(
+    ("options", "most_per_token"),
+    [({}, 9), ({"order": "confidence"}, 1), ({"block_size": 4}, 1), ({"remasking": 0.1}, 8)],
+)
+def test_a_million_steps_cost_no_more_than_the_tokens_need(golden_model, options, most_per_token):
     model, passes = golden_model(), []
     model.final_norm.register_forward_hook(lambda *_: passes.append(1))
-    skipping = model.generate(max_new_tokens=6, num_steps=40, seed=0).sequences
-    assert len(passes) < 35
-    monkeypatch.setattr("vdlm_hf.models.ssm_mdlm.denoising.Denoiser.is_needed", lambda *_: True)
-    assert model.generate(max_new_tokens=6, num_steps=40, seed=0).sequences.equal(skipping)
+    output = model.generate(max_new_tokens=32, num_steps=10**6, seed=0, **options)
+    assert (output.sequences != 96).all() and 32 <= len(passes) <= 32 * most_per_token
+    assert output.tokens_per_forward.item() == pytest.approx(32 / len(passes))
 
 
 def test_masks_outlast_a_time_with_that_probability():
@@ -77,9 +85,8 @@ def test_masks_outlast_a_time_with_that_probability():
 
 @pytest.mark.parametrize("temperature", [1.0, 2.0])
 def test_bf16_logits_keep_their_tail(device, temperature):
-    logits = torch.full((4000, 202), -6.0, dtype=torch.bfloat16, device=device)
-    logits[:, 0], logits[:, -1] = 0, 9
-    tokens = draw_tokens(logits, 201, temperature, 1.0, torch.Generator(device).manual_seed(0))
+    logits = torch.full((4000, 201), -6.0, dtype=torch.bfloat16, device=device)
+    logits[:, 0] = 0
+    tokens = draw_tokens(logits, temperature, 1.0, torch.Generator().manual_seed(0))
     tail = 200 * np.exp(-6 / temperature)
     assert (tokens > 0).float().mean().item() == pytest.approx(tail / (1 + tail), abs=0.025)
-    assert tokens.max() < 201

@@ -11,21 +11,6 @@ from peft import LoraConfig
 from safetensors.torch import load_file
 from transformers import AutoModel, TrainerCallback
 
-from vdlm_hf.trainers.ssm import SSMMDLMTrainer
-from vdlm_hf.trainers.ssm_arguments import SSMMDLMTrainingArguments
-
-COUNTING = Dataset.from_dict({"text": [" ".join(f"w{(start + i) % 5 + 1}" for i in range(9)) for start in range(40)]})
-
-
-@pytest.fixture
-def trainer_for(tmp_path):
-    def build(model, rows=COUNTING, peft_config=None, **overrides):
-        defaults = {"max_steps": 4, "learning_rate": 1e-2, "warmup_steps": 0, "bf16": False, "save_strategy": "no"}
-        args = SSMMDLMTrainingArguments(**({"output_dir": tmp_path, "disable_tqdm": True} | defaults | overrides))
-        return SSMMDLMTrainer(model, args, rows, rows, peft_config=peft_config)
-
-    return build
-
 
 def test_training_learns_the_text(fresh_model, trainer_for):
     trainer = trainer_for(fresh_model(), max_steps=80, bf16=True)

@@ -11,12 +11,15 @@ from ..hub import push_folder, require_private
 from ..options import option, refuse_unused
 from ..recipes.base import Recipe
 from ..recipes.options import RecipeOptions
+from ..recipes.ssm import SSMRecipe
+from ..recipes.ssm_defaults import SSMOptions
 from ..recipes.vdlm import VDLMRecipe
 from ..recipes.vdlm_options import VDLMOptions
 from .parsing import parse_options, peek_options
 
 RECIPES: dict[str, tuple[type[RecipeOptions], type[Recipe[Any]]]] = {
     "vdlm": (VDLMOptions, VDLMRecipe),
+    "ssm_mdlm": (SSMOptions, SSMRecipe),
 }
 SAMPLES_SHOWN = 3
 

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 from ..models.batching import IGNORED, batches_by_length, pad_ids
 from ..models.hardware import available_device
+from ..models.pretrained import load_pretrained, load_tokenizer
 
 PUBLISHED_SCORER = "openai-community/gpt2-large"
 TOKENS_PER_BATCH = 4096
@@ -33,10 +34,8 @@ class Scorer:
     """A causal language model that judges texts. A text beyond its context is read in consecutive windows."""
 
     def __init__(self, name_or_path: str = PUBLISHED_SCORER, device: str | torch.device | None = None) -> None:
-        self.tokenizer = AutoTokenizer.from_pretrained(name_or_path, trust_remote_code=False)
-        model = AutoModelForCausalLM.from_pretrained(
-            name_or_path, dtype=torch.float32, use_kernels=False, trust_remote_code=False
-        )
+        self.tokenizer = load_tokenizer(name_or_path)
+        model = load_pretrained(AutoModelForCausalLM, name_or_path, dtype=torch.float32)
         self.model = model.to(available_device(device))
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
@@ -63,12 +62,12 @@ class Scorer:
         count = sum(token != IGNORED for window in targets for token in window)
         if not count:
             raise ValueError("The texts have no token to score. Each needs at least two tokens.")
-        total = torch.zeros((), dtype=torch.float64, device=self.model.device)
+        total = 0.0
         for indices, ids, real in self._batches(windows):
             labels, _ = pad_ids([[*targets[index], IGNORED] for index in indices], IGNORED, ids.device)
             logits = self.model(ids, attention_mask=real, use_cache=False).logits
-            total += torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
-        return (total / count).exp().item()
+            total += float(torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum"))
+        return math.exp(total / count)
 
     @torch.no_grad()
     def features(self, rows: list[list[int]]) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..models.base import ADAPTER, SHIM_NAME
 from ..models.pretrained import read_json
+from ..models.ssm_mdlm.backbones.loading import CODE_FOLDER
 from ..models.with_encoder import ENCODER_TOKENIZER_FOLDER, RENDERER_TOKENIZER_FOLDER
 from .privacy import hub_id
 
@@ -25,9 +26,10 @@ TOKENIZER = (
     "tokenizer.model",
     "spiece.model",
     "sentencepiece.bpe.model",
+    "tokenization_*.py",
 )
 MODEL = (CONFIG, GENERATION_CONFIG, SHIM_NAME, *WEIGHTS, *TOKENIZER)
-FOLDERS = ("", RENDERER_TOKENIZER_FOLDER, ENCODER_TOKENIZER_FOLDER)
+FOLDERS = ("", RENDERER_TOKENIZER_FOLDER, ENCODER_TOKENIZER_FOLDER, CODE_FOLDER)
 # A list of what goes, not of what stays: a run's folder also holds pickles, logs and rows of the user's data.
 PUBLISHED = (*MODEL, *ADAPTER, METRICS, "LICENSE", "LICENSE.md", "LICENSE.txt")
 # The fields in which configs remember where something was loaded from.
@@ -41,13 +43,16 @@ def matches(name: str, patterns: tuple[str, ...]) -> bool:
 def is_ours(name: str, patterns: tuple[str, ...]) -> bool:
     """Whether a repository's file matches, and lies where a model keeps its files."""
     folder, _, file = name.rpartition("/")
+    if folder == CODE_FOLDER:
+        return SHIM_NAME in patterns and file.endswith(".py")
     return folder in FOLDERS and matches(file, patterns)
 
 
 def find_files(folder: str | Path, patterns: tuple[str, ...] = PUBLISHED) -> dict[str, Path]:
     """The files that match, by their name in a repository."""
     paths = sorted(path for part in FOLDERS for path in Path(folder, part).glob("*"))
-    return {p.relative_to(folder).as_posix(): p for p in paths if p.is_file() and matches(p.name, patterns)}
+    files = {path.relative_to(folder).as_posix(): path for path in paths if path.is_file()}
+    return {name: path for name, path in files.items() if is_ours(name, patterns)}
 
 
 def holds_whole_model(folder: str | Path) -> bool:

@@ -12,6 +12,7 @@ from huggingface_hub.errors import RepositoryNotFoundError
 from ..models.base import ADAPTER
 from ..models.loading import load_model
 from ..models.pretrained import find_file, read_json
+from ..models.ssm_mdlm.backbones.loading import CODE_FOLDER
 from .card_scores import digest_in, holds_our_scores, tied_to, with_scores_of
 from .cards import (
     CARD_NAME,
@@ -64,7 +65,8 @@ def push_folder(
     if broken := next((name for name, tensor in saved_tensors(folder) if tensor.isnan().any()), None):
         raise ValueError(f"The weight {broken} holds NaN, so nothing was uploaded. Push an earlier checkpoint.")
     load = cache(partial(load_model, str(folder), token=token))
-    if verify:
+    # A backbone with its own code cannot be loaded without running that code.
+    if verify and not Path(folder, CODE_FOLDER).is_dir():
         load()
     card = current_card(folder, load)
     files |= _published_metrics(folder)

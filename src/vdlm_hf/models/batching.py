@@ -50,3 +50,9 @@ def pad_states(rows: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor
     """Right-padded [length, width] tensors, and the mask of the real positions."""
     states = torch.nn.utils.rnn.pad_sequence(list(rows), batch_first=True)
     return states, length_mask(torch.tensor([len(row) for row in rows], device=states.device), states.shape[1])
+
+
+def lowest(scores: torch.Tensor, among: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+    """A mask of each row's `counts` lowest scores. Ties go to the left."""
+    ranks = scores.masked_fill(~among, torch.inf).argsort(dim=1, stable=True).argsort(1)
+    return among & (ranks < counts[:, None])

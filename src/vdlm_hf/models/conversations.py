@@ -50,11 +50,18 @@ def _part_text(part: object) -> str:
     return text
 
 
-def conversation_text(turns: Conversation) -> str:
+class ConversationText(str):
+    """A conversation as text, which keeps its turns for a model that has a chat template."""
+
+    turns: Conversation
+
+
+def conversation_text(turns: Conversation) -> ConversationText:
     """A lone turn is its content. Several turns are one "role: content" line each."""
-    if len(turns) == 1:
-        return turns[0]["content"]
-    return "\n".join(f"{turn['role']}: {turn['content']}" for turn in turns)
+    lines = [turn["content"] if len(turns) == 1 else f"{turn['role']}: {turn['content']}" for turn in turns]
+    text = ConversationText("\n".join(lines))
+    text.turns = turns
+    return text
 
 
 def as_prompts(prompts: Prompts) -> tuple[list[str], bool]:

@@ -28,7 +28,8 @@ ADAPTER_DEFAULTS: dict[str, dict[str, Any]] = {
         ],
         "exclude_modules": r"encoder\..*|.*\.lm_head",
     },
-    "ssm_mdlm": {"target_modules": ["qkv_proj", "o_proj", "up_proj", "down_proj"], "modules_to_save": ["lambda_head"]},
+    # Its trainer takes the targets from the backbone.
+    "ssm_mdlm": {"modules_to_save": ["lambda_head"]},
 }
 
 

@@ -1,6 +1,7 @@
 """Soft-masking: a masked position's embedding is moved toward the previous pass's prediction for it."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,10 @@ class Prediction(NamedTuple):
 
     def select(self, index: Tensor | slice) -> "Prediction":
         return Prediction(*(part[index] for part in self))
+
+    @classmethod
+    def join(cls, parts: Iterable["Prediction"]) -> "Prediction":
+        return cls(*map(torch.cat, zip(*parts, strict=True)))
 
 
 def summarise(positions: Tensor, log_probs: Tensor, top_k: int) -> Prediction:

@@ -1,15 +1,17 @@
 """Text in and out: the tokenizer's special tokens, prompts and decoded samples."""
 
+import re
 from collections.abc import Sequence
-from itertools import compress
 
 import torch
+from tokenizers.models import WordPiece
 from torch import Tensor
 from transformers import AddedToken, PreTrainedTokenizerBase
 
 from ..batching import pad_ids
 
 MASK_TOKEN = "[MASK]"
+SPACED_BREAK = re.compile(" ?\n ?")
 
 
 def boundary_ids(tokenizer: PreTrainedTokenizerBase) -> tuple[int, int]:
@@ -42,6 +44,12 @@ def has_blanks(tokenizer: PreTrainedTokenizerBase | None, text: str) -> bool:
     return tokenizer is not None and tokenizer.mask_token is not None and tokenizer.mask_token in text
 
 
+def encode_literally(tokenizer: PreTrainedTokenizerBase, texts: Sequence[str]) -> list[list[int]]:
+    """Ids in which the name of a special token is text like any other, and never a mask or an end."""
+    options = {"add_special_tokens": False, "split_special_tokens": True, "return_attention_mask": False}
+    return tokenizer(list(texts), verbose=False, **options).input_ids if texts else []
+
+
 def encode_prompts(tokenizer: PreTrainedTokenizerBase | None, prompts: str | Sequence[str]) -> tuple[Tensor, Tensor]:
     """Ids and attention mask. Each row opens as training rows do, and the mask token's text is a blank to fill."""
     if tokenizer is None:
@@ -55,16 +63,14 @@ def encode_prompts(tokenizer: PreTrainedTokenizerBase | None, prompts: str | Seq
     return pad_ids(rows, end, torch.device("cpu"))
 
 
-def decode_outputs(
-    tokenizer: PreTrainedTokenizerBase, sequences: Tensor, real: Tensor, prompt_width: int, had_masks: Tensor
-) -> list[str]:
-    """Each prompt's continuation up to its end-of-text token; the whole row for infilling and free samples."""
-    end = boundary_ids(tokenizer)[1]
-    rows = []
-    for row, is_real, is_infilled in zip(sequences.tolist(), real.tolist(), had_masks.tolist(), strict=True):
-        ids, prompt_length = list(compress(row, is_real)), sum(is_real[:prompt_width])
-        if not is_infilled and prompt_length > 1:
-            ids = [*ids[prompt_length:], end]
-            ids = ids[: ids.index(end)]
-        rows.append(ids)
-    return [tokenizer.decode(ids, skip_special_tokens=True) for ids in rows]
+def decode_ids(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int]) -> str:
+    text = tokenizer.decode(list(ids), skip_special_tokens=True)
+    # WordPiece puts a space on both sides of a line break that was added to its vocabulary.
+    is_word_piece = tokenizer.is_fast and isinstance(tokenizer.backend_tokenizer.model, WordPiece)
+    return SPACED_BREAK.sub("\n", text) if is_word_piece else text
+
+
+def special_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """The tokens that decoding leaves out."""
+    added = (index for index, token in tokenizer.added_tokens_decoder.items() if token.special)
+    return sorted({*tokenizer.all_special_ids, *added})

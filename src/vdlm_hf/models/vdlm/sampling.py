@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import torch
 from torch.nn import functional as F
 
-from ..batching import length_mask
+from ..batching import length_mask, lowest
 from ..draws import RowDraws
 from .denoiser import SlotPrediction
 
@@ -67,12 +67,6 @@ def likeliest_lengths(stop_logits: torch.Tensor, plan: Plan) -> torch.Tensor:
     reaches_a_pad = (~plan.masked & ~plan.span_mask).cumsum(1) > 0
     leaves_out_a_span = plan.required.cumsum(1) < plan.required.sum(1, keepdim=True)
     return scores.masked_fill(reaches_a_pad | leaves_out_a_span, -torch.inf).argmax(1) + 1
-
-
-def lowest(scores: torch.Tensor, among: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-    """A mask of each row's `counts` lowest scores. Ties go to the left."""
-    ranks = scores.masked_fill(~among, torch.inf).argsort(dim=1, stable=True).argsort(1)
-    return among & (ranks < counts[:, None])
 
 
 def fill(

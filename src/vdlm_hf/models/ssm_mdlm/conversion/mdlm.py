@@ -1,7 +1,6 @@
 """Turns a public MDLM or S-SM checkpoint into our config and tensors."""
 
 import warnings
-from dataclasses import fields
 from os import PathLike
 from typing import Any
 
@@ -9,10 +8,10 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from ..generation import HUB_OPTIONS, hub_options
-from .configuration import FEEDBACK_KINDS, SSMMDLMConfig
-from .feedback import LambdaHead
-from .prompts import token_settings
+from ...generation import hub_options
+from ..configuration import FEEDBACK_KINDS, SSMMDLMConfig, config_overrides
+from ..feedback import LambdaHead
+from ..prompts import token_settings
 from .sources import PublicCheckpoint, read_checkpoint
 
 GPT2_TOKENIZER = "openai-community/gpt2"
@@ -64,9 +63,7 @@ def read_mdlm(
         options: Hub options such as `revision`, and `SSMMDLMConfig` fields that override the checkpoint's. A
             checkpoint with no λ head gets no feedback, unless `feedback` asks for some; the head is then fresh.
     """
-    overrides = {name: value for name, value in options.items() if name not in HUB_OPTIONS}
-    if unknown := sorted(set(overrides) - {field.name for field in fields(SSMMDLMConfig)}):
-        raise ValueError(f"Unknown option {', '.join(unknown)}. See the fields of SSMMDLMConfig.")
+    overrides = config_overrides(options)
     checkpoint = read_checkpoint(str(source), filename, hub_options(options))
     tensors = checkpoint.tensors
     block_count = len({name.split(".")[2] for name in tensors if name.startswith("backbone.blocks.")})

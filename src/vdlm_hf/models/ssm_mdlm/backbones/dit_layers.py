@@ -1,15 +1,14 @@
 """The diffusion transformer's layers."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, layer_norm, silu
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-from transformers.models.bert.modeling_bert import eager_attention_forward
 
-from .configuration import SSMMDLMConfig
-
-MAX_UNFUSED_LENGTH = 256
+from ..configuration import SSMMDLMConfig
+from .attention import attend
 
 NOISE_FEATURES = 256
 
@@ -58,25 +57,22 @@ class ModulatedNorm(nn.LayerNorm):
 
 
 class Attention(nn.Module):
-    is_causal = False
-
     def __init__(self, config: SSMMDLMConfig) -> None:
         super().__init__()
-        self.config = config
+        self.num_heads = config.num_attention_heads
         self.qkv_proj = nn.Linear(config.hidden_size, 3 * config.hidden_size, bias=False)
         self.o_proj = nn.Linear(config.hidden_size, config.hidden_size, bias=False)
 
-    def forward(self, hidden: Tensor, rotary: tuple[Tensor, Tensor], attention_mask: Tensor | None) -> Tensor:
-        query, key, value = self.qkv_proj(hidden).unflatten(-1, (3, self.config.num_attention_heads, -1)).unbind(2)
+    def forward(
+        self, hidden: Tensor, rotary: tuple[Tensor, Tensor], attention_mask: Tensor | None, **options: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        query, key, value = self.qkv_proj(hidden).unflatten(-1, (3, self.num_heads, -1)).unbind(2)
         # As a view, `value` would keep the unrotated queries and keys alive until the backward pass.
-        heads = (part.transpose(1, 2) for part in (rotate(query, *rotary), rotate(key, *rotary), value.contiguous()))
-        attend = ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)
-        trains_in_cpu_bf16 = query.requires_grad and query.is_cpu and query.dtype == torch.bfloat16
-        if trains_in_cpu_bf16 and attention_mask is None and hidden.shape[1] <= MAX_UNFUSED_LENGTH:
-            # There the fused backward pass is several times slower, and short rows' scores take little memory.
-            attend = eager_attention_forward
-        attended, _ = attend(self, *heads, attention_mask, scaling=query.shape[-1] ** -0.5)
-        return self.o_proj(attended.flatten(2))
+        query, key, value = (
+            x.transpose(1, 2) for x in (rotate(query, *rotary), rotate(key, *rotary), value.contiguous())
+        )
+        attended, weights = attend(self, query, key, value, attention_mask, scaling=query.shape[-1] ** -0.5, **options)
+        return self.o_proj(attended.flatten(2)), weights
 
 
 class DiTLayer(GradientCheckpointingLayer):
@@ -91,13 +87,20 @@ class DiTLayer(GradientCheckpointingLayer):
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(
-        self, hidden: Tensor, condition: Tensor, rotary: tuple[Tensor, Tensor], attention_mask: Tensor | None
-    ) -> Tensor:
+        self,
+        hidden: Tensor,
+        condition: Tensor,
+        rotary: tuple[Tensor, Tensor],
+        attention_mask: Tensor | None,
+        **options: Any,
+    ) -> tuple[Tensor, Tensor | None]:
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self.modulation(condition).chunk(6, -1)
-        attended = self.attention(self.attention_norm(hidden, shift, scale), rotary, attention_mask)
+        attended, weights = self.attention(
+            self.attention_norm(hidden, shift, scale), rotary, attention_mask, **options
+        )
         hidden = hidden + gate * self.dropout(attended)
         expanded = gelu(self.up_proj(self.mlp_norm(hidden, mlp_shift, mlp_scale)), approximate="tanh")
-        return hidden + mlp_gate * self.dropout(self.down_proj(expanded))
+        return hidden + mlp_gate * self.dropout(self.down_proj(expanded)), weights
 
 
 class ZeroLinear(nn.Linear):

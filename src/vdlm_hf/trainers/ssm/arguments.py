@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..options import option
-from .arguments import StageArguments
+from ...options import option
+from ..arguments import StageArguments
 
 
 @dataclass
@@ -25,6 +25,11 @@ class SSMMDLMTrainingArguments(StageArguments):
     fill_completions: bool = option(
         True, "Extend completions to one length with end-of-text tokens, so the model learns to stop."
     )
+    extend_vocabulary: bool = option(
+        True, "Give a pretrained backbone tokens for the characters, case and spacing that its tokenizer loses."
+    )
+    use_muon: bool = option(False, "Muon for hidden matrices, which trains a small new model much faster.")
+    disable_dropout: bool = option(False, "Train without the model's dropout.")
     eval_seed: int = option(0, "Seed of validation's times and masks.")
 
     def __post_init__(self) -> None:
@@ -32,4 +37,6 @@ class SSMMDLMTrainingArguments(StageArguments):
             raise ValueError(f"feedback_probability must be in 0..1, not {self.feedback_probability}.")
         if not 0 <= self.ema_decay < 1:
             raise ValueError(f"ema_decay must be at least 0 and below 1, not {self.ema_decay}.")
+        if self.use_muon:
+            self.refuse("optim", "optim_args")
         super().__post_init__()
