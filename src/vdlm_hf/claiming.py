@@ -32,7 +32,10 @@ class Claim:
         if folder.is_file():
             raise ValueError(f"{folder} is a file, not a folder. Choose another --output_dir.")
         if self.record.is_file():
-            stored, own = json.loads(self.record.read_bytes()), json.loads(json.dumps(self.identity))
+            try:
+                stored, own = dict(json.loads(self.record.read_bytes())), json.loads(json.dumps(self.identity))
+            except (ValueError, TypeError) as error:
+                raise ValueError(f"{self.record} is damaged, or another program's. {remedy}") from error
             if differing := ", ".join(name for name in stored | own if stored.get(name) != own.get(name)):
                 raise ValueError(f"{folder} holds a different {self.kind}, which differs in {differing}. {remedy}")
         elif any(path.is_file() for entry in folder.glob("[!.]*") for path in chain([entry], entry.rglob("*"))):

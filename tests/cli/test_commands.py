@@ -135,6 +135,7 @@ def test_rl_is_kept_only_if_held_out_accuracy_does_not_fall(
         ("question,reply\na,b\n", {"prompt_column": "query"}, "no column 'query'"),
         ("prompt,completion\n", {}, "no rows"),
         ("prompt,completion\na,b\n", {}, "Too few distinct prompts"),
+        ("prompt,completion\n" + "".join(f"{n},b\n" for n in range(12)), {"rl_steps": 5}, "to judge RL"),
         (None, {"max_prompt_tokens": 3}, "limit of 3 tokens"),
         (None, {"answer_template": "So {}"}, "RL cannot run"),
         (None, {"encoder_dtype": "bf16"}, "must be one of"),

@@ -32,6 +32,8 @@ def test_vdlm_generates_and_chooses_but_has_no_likelihood(trained_folder, choice
 
     request = Instance("generate_until", {}, (rows[0]["prompt"], {"until": ["\n"]}), 0)
     assert lm.generate_until([request]) == [lm.model.generate(rows[0]["prompt"], num_corrections=0).steps[0][0]]
+    with pytest.raises(ValueError, match="scores samples"):
+        lm.generate_until([Instance("generate_until", {}, (rows[0]["prompt"], {"do_sample": True}), 0)])
     for kind in ("loglikelihood", "loglikelihood_rolling"):
         with pytest.raises(ValueError, match="no likelihood"):
             harness_scores(lm, rows, output_type=kind, doc_to_target="answer")

@@ -20,6 +20,9 @@ from ..trainers.adapters import AdapterOptions
 from ..trainers.base import last_finished_checkpoint
 from .parsing import parse_options
 
+# Every process would read a larger corpus from end to end before it could start.
+MOST_RECORDED_ROWS = 1_000_000
+
 
 @dataclass
 class ScriptOptions(AdapterOptions, DataOptions):
@@ -38,8 +41,8 @@ class ScriptOptions(AdapterOptions, DataOptions):
         return train_rows, self.eval_rows
 
     def note_training_on(self, rows: Any) -> None:
-        """A stream's rows are not known in advance."""
-        self.trained_on |= TrainingRecord(is_complete=False) if is_stream(rows) else TrainingRecord.of_rows(rows)
+        is_unknown = is_stream(rows) or len(rows) > MOST_RECORDED_ROWS
+        self.trained_on |= TrainingRecord(is_complete=False) if is_unknown else TrainingRecord.of_rows(rows)
 
 
 def parse_script_options(*classes: type) -> tuple[Any, ...]:
@@ -64,8 +67,11 @@ def parse_script_options(*classes: type) -> tuple[Any, ...]:
 
 
 def _report_briefly(kind: type[BaseException], error: BaseException, trace: Any) -> None:
-    """This package's own errors name their cause and remedy. Any other keeps its traceback."""
-    if isinstance(error, ValueError) and "vdlm_hf" in Path(traceback.extract_tb(trace)[-1].filename).parts:
+    """This package's own errors, and the system's, name their cause. Any other keeps its traceback."""
+    if isinstance(error, BrokenPipeError):
+        return
+    is_ours = "vdlm_hf" in Path(traceback.extract_tb(trace)[-1].filename).parts
+    if isinstance(error, OSError) or (isinstance(error, ValueError) and is_ours):
         print(f"{Path(sys.argv[0]).name}: {error}", file=sys.stderr)
     else:
         sys.__excepthook__(kind, error, trace)

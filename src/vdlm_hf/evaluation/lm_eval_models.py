@@ -53,6 +53,11 @@ class HarnessModel(LM):
         self.settings = settings
 
     def generate_until(self, requests: list[Any]) -> list[str]:
+        if (
+            any(request.args[1].get("do_sample") for request in requests)
+            and not self.answerer.config.sampling_temperature
+        ):
+            raise ValueError("This task scores samples. Add do_sample=True, and its temperature, to --model_args.")
         texts, records = [], _answers(self.answerer, [Problem(request.args[0], "") for request in requests])
         for request, record in zip(requests, records, strict=True):
             stops = request.args[1].get("until") or []

@@ -30,7 +30,7 @@ class TrainingRecord:
     @classmethod
     def of_rows(cls, rows: Iterable[Row]) -> Self:
         pairs = (prompt_and_text(row, number) for number, row in enumerate(rows, 1))
-        return cls(frozenset(_fingerprint(*key) for prompt, text in pairs for key in ((prompt, text), ("", text))))
+        return cls(frozenset(_fingerprint(*key) for prompt, text in pairs for key in {(prompt, text), ("", text)}))
 
     @classmethod
     def of_model(cls, name: str | Path | None) -> Self:

@@ -28,6 +28,8 @@ class VDLMRecipe(Recipe[VDLMOptions]):
         read_examples(rows, *span_bounds(self.options, None))
 
     def prepare(self) -> None:
+        if self.options.rl_steps and not self.rows.development:
+            raise ValueError("Too few distinct prompts to judge RL on held-out ones. Give more, or pass --rl_steps 0.")
         start = self._starting_model()
         bounds = span_bounds(self.options, getattr(start, "config", None))
         # Making training arguments resets accelerate's state, so every stage's are made before any trainer.
