@@ -45,7 +45,11 @@ class BatchPipeline(Pipeline):
         if kwargs.get("num_workers"):
             raise ValueError("The model reads its inputs itself, so `num_workers` would have no effect. Leave it out.")
         given, own = kwargs.get("tokenizer"), self.network.tokenizer
-        if given is not None and (own is None or isinstance(given, str) or given.get_vocab() != own.get_vocab()):
+        # The "text-generation" task loads the checkpoint's tokenizer unasked.
+        is_checkpoints = model.name_or_path and getattr(given, "name_or_path", None) == model.name_or_path
+        if given is None or is_checkpoints:
+            return
+        if own is None or isinstance(given, str) or given.get_vocab() != own.get_vocab():
             raise ValueError("The model uses its own tokenizer. Pass `model.tokenizer`, or leave `tokenizer` out.")
 
     def _sanitize_parameters(self, **options: Any) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:

@@ -155,7 +155,11 @@ def test_bad_input_is_one_line_and_leaves_no_files(train, tmp_path, capsys, cont
 
 @pytest.mark.parametrize(
     "changes",
-    [{"answer": ["a", "b"]}, {"completion": "d = {}; red", "answer": "red"}, {"prompt": None, "text": "red"}],
+    [
+        {"answer": ["a", "b"]},
+        {"completion": "d = {}; red", "answer": "red"},
+        {"prompt": None, "completion": None, "text": "red"},
+    ],
 )
 def test_answers_that_do_not_suit_rl_skip_it(train, tmp_path, changes):
     rows = [{name: cell for name, cell in (row | changes).items() if cell is not None} for row in ROWS]

@@ -62,12 +62,15 @@ def _read_config(path: Path) -> dict[str, tuple[Any, yaml.Node]]:
         values, root = yaml.safe_load(content), yaml.compose(content, yaml.SafeLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"The config file is not valid YAML: {error}") from error
-    if not isinstance(values, dict) or not isinstance(values.get("env", {}), dict):
+    if not (
+        isinstance(root, yaml.MappingNode) and isinstance(values, dict) and isinstance(values.get("env", {}), dict)
+    ):
         raise ValueError(f"{path} must hold lines such as `max_steps: 100`, and `env` lines such as `NAME: value`.")
     names = [str(key.value) for key, _ in root.value]
     if len(set(names)) < len(names):
         raise ValueError(f"{path} sets `{max(names, key=names.count)}` twice. Keep one.")
     os.environ.update({str(name): str(value) for name, value in values.pop("env", {}).items()})
+    # This resolves `<<`, which merges other settings in.
     yaml.SafeLoader("").flatten_mapping(root)
     nodes = {str(key.value): node for key, node in root.value}
     return {str(name): (value, nodes.get(name, root)) for name, value in values.items()}
