@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from tiny_diffusion import LFS_POINTER, cut, masked_model, untrained_planner, with_random_adapter
 from transformers import AutoModel
 
+import vdlm_command
 from vdlm_hf import SSMMDLM, SpanEncoder, VDLMForLatentDiffusion, Vec2TextCorrector
 from vdlm_hf.models.loading import load_model
 from vdlm_hf.trainers.adapters import load_merged
@@ -79,7 +80,6 @@ def test_a_cut_torch_file(originals, tmp_path, share):
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, cut])
-@pytest.mark.parametrize("part", ["planner", "encoder", "t5"], indirect=True)
 def test_a_damaged_vocabulary(part, damage):
     folder, load = part
     damage(folder / "tokenizer.json")
@@ -116,6 +116,14 @@ def test_diverged_weights(planner):
     rewrite(planner / "model.safetensors", lambda weight: weight * torch.nan)
     with pytest.raises(ValueError, match="holds NaN"):
         load_model(str(planner))
+
+
+def test_diverged_weights_are_not_converted(tmp_path, capsys):
+    source = shutil.copytree(Path(__file__).parents[1] / "golden" / "mdlm", tmp_path / "mdlm")
+    rewrite(source / "model.safetensors", lambda weight: weight * torch.nan)
+    assert vdlm_command.main(["convert", str(source), "--output_dir", str(tmp_path / "out")]) == 1
+    assert "holds NaN" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("message", ["cut short", "lacks 1 weights"])

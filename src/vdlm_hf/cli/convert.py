@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from ..hub.cards import write_card
+from ..models.loading import refuse_nan
 from ..models.ssm_mdlm import SSMMDLM
 from ..models.ssm_mdlm.configuration import FEEDBACK_KINDS, parse_lambda
 from ..models.vec2text.conversion import convert_vec2text
@@ -46,6 +47,7 @@ def main(argv: list[str]) -> None:
             f"--{foreign[0]} does not apply to {'a vec2text pair' if is_pair else 'a single checkpoint'}."
         )
     model = (convert_vec2text if is_pair else SSMMDLM.from_mdlm)(*sources, **options)
+    refuse_nan(model, " or ".join(sources))
     model.save_pretrained(folder)
     write_card(model, folder, dataset_name="", metrics={}, settings={})
     feedback = "" if is_pair else f" Feedback: {model.config.feedback}."

@@ -29,9 +29,13 @@ def load_model(name: str, revision: str | None = None, token: str | bool | None 
         raise ValueError(f'{name} is a PEFT adapter. In the clone of vdlm_hf, run: pip install ".[peft]"')
     model = AutoModel.from_pretrained(name, revision=revision, token=token, trust_remote_code=False)
     _require_ours(model.config, name)
+    refuse_nan(model, name)
+    return model
+
+
+def refuse_nan(model: Any, name: str) -> None:
     if broken := next((key for key, weight in model.named_parameters() if weight.isnan().any()), None):
         raise ValueError(f"In {name}, {broken} holds NaN. If training diverged, train again at a lower learning rate.")
-    return model
 
 
 def without_wrapper(model: Any) -> Any:
