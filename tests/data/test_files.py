@@ -141,8 +141,8 @@ BROKEN = {
     "not.xlsx": ("x", "cannot be read as a workbook"),
     "not.parquet": ("x" * 20, r"not\.parquet"),
     "quotes.csv": (',"a' * 33_000 + "\nb\n", "broken quoting"),
-    "columns.csv": (",".join(map(str, range(20_000))), "limit is 4,096"),
-    "keys.jsonl": ("".join(f'{{"k{n}": 1}}\n' for n in range(4200)), "4,096 different keys"),
+    "columns.csv": (",".join(map(str, range(20_000))), "limit is 512"),
+    "keys.jsonl": ("".join(f'{{"k{n}": 1}}\n' for n in range(600)), "512 different keys"),
     "deep.json": ("[" * 100_000 + "]" * 100_000, "hundreds deep"),
     "deep.jsonl": ('{"text": "a"}\n' + '{"a":' * 100_000 + "1" + "}" * 100_000, "hundreds deep"),
 }

@@ -60,7 +60,8 @@ def test_splits_by_name(tmp_path, capsys, names):
     [
         (["jan.csv", "train_feb.csv"], r"train_feb\.csv is named for a split, and jan\.csv for none"),
         (["train_test.csv"], "both train and test"),
-        (["a.csv", "b.jsonl.zst"], r"also holds b\.jsonl\.zst"),
+        (["a.csv", "b.jsonl.zst"], r"holds b\.jsonl\.zst"),
+        (["notes.md"], "no data files"),
         (["test.csv"], "no split 'train'. Its splits are: test"),
     ],
 )
@@ -88,7 +89,8 @@ def test_evaluation_data_inside_the_folder_is_not_trained_on(tmp_path, names, he
     assert [rows["text"][:] for rows in splits] == [names[:1], [evaluated]]
 
 
-@pytest.mark.parametrize("option", ["dataset_config", "dataset_train_split"])
+@pytest.mark.parametrize("option", ["dataset_config", "dataset_train_split", "dataset_test_split"])
 def test_an_option_that_a_file_cannot_follow_is_refused(tmp_path, option):
+    file = str(fill(tmp_path, "a.csv") / "a.csv")
     with pytest.raises(ValueError, match=f"--{option}"):
-        DataOptions(dataset_name=str(fill(tmp_path, "a.csv") / "a.csv"), **{option: "other"}).load()
+        DataOptions(dataset_name=file, eval_dataset_name=file, **{option: "other"}).load()

@@ -79,13 +79,22 @@ def test_an_instructions_input_joins_it(tmp_path, streaming):
         ([{"text": "a"}, {"txt": "b"}], "Row 2: `text` is missing"),
         (["a"], "Row 1 is a str"),
         ([{"text": "a"}, {"text": "a" * 100_000}], "Row 2 has a word of 100,000 characters, and the limit is 4,096"),
-        ([{"prompt": "a" * 100_000, "completion": "b"}], "Row 1 has a word"),
+        ([{"prompt": "🙂" * 25_000, "completion": "b"}], "Row 1 has a word"),
         ([{"prompt": "a", "completion": "b " * 50_000}], "limit is 65,536"),
     ],
 )
 def test_a_row_in_doubt_is_refused(rows, message):
     with pytest.raises(ValueError, match=message):
         read_examples(rows, 4, 160)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({"text_column": "text"}, (None, "whole")), ({"completion_column": "b"}, ("q\n\ni", "b"))],
+)
+def test_a_flag_wins_over_the_instruction_layout(tmp_path, options, expected):
+    row = {"instruction": "q", "input": "i", "output": "a", "b": "b", "text": "whole"}
+    assert [(e.prompt, str(e.target)) for e in read_examples(loaded(tmp_path, [row], **options), 4, 160)] == [expected]
 
 
 def test_json_as_a_prompt_or_a_completion_stays_text():

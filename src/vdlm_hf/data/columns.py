@@ -12,9 +12,9 @@ from .tables import CONVERSATIONS, INPUTS, INSTRUCTION, OUTPUTS, ROLES
 
 # Naming a column sets aside the columns that would otherwise be read in its place.
 RIVALS = {
-    "prompt": {"messages"},
-    "completion": {"text", "messages", "steps"},
-    "text": {"prompt", "completion", "messages", "steps"},
+    "prompt": {"messages", *CONVERSATIONS},
+    "completion": {"text", "messages", "steps", *CONVERSATIONS},
+    "text": {"prompt", "completion", "messages", "steps", INSTRUCTION, *CONVERSATIONS},
     "messages": {"prompt", "completion", "text", "steps"},
 }
 # Holds an instruction's input until the two are joined.
@@ -77,7 +77,6 @@ def _sources(present: Sequence[str], named: dict[str, str]) -> dict[str, str]:
     """For each column of the result, the column that it comes from."""
     sources = {role: source for role, name in named.items() if (source := _find(name, present)) is not None}
     set_aside = {*named, *(rival for role in named for rival in RIVALS.get(role, ()))}
-    set_aside |= set(CONVERSATIONS) if "messages" in set_aside else set()
     free = [name for name in present if name.casefold() not in set_aside and name not in sources.values()]
 
     def take(role: str, *names: str) -> bool:
@@ -89,7 +88,7 @@ def _sources(present: Sequence[str], named: dict[str, str]) -> dict[str, str]:
     for role in ROLES:
         take(role, role)
     is_plain_text = "text" in sources and "completion" not in sources and not any(_find(n, free) for n in OUTPUTS)
-    if not is_plain_text and not {"prompt", "messages"} & {*sources, *set_aside} and take("prompt", INSTRUCTION):
+    if not is_plain_text and not {"prompt", "messages"} & {*sources, *named} and take("prompt", INSTRUCTION):
         take(INPUT, *INPUTS)
         take("completion", *OUTPUTS)
     elif "prompt" in named and named["prompt"].casefold() == INSTRUCTION:

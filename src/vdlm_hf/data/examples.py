@@ -2,6 +2,7 @@
 
 import math
 import re
+import string
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,7 @@ READ_COLUMNS = {"prompt", "completion", "text", "messages", "steps"}
 MAX_WORD_CHARS = 4096
 # The renderer attends over a whole completion, so its cost grows with the square of the length.
 MAX_COMPLETION_CHARS = 65_536
-WORD = re.compile(r"\w+")
+WORD = re.compile(rf"[^\s{re.escape(string.punctuation)}。、，！？；：]+")
 
 
 @dataclass(frozen=True)
@@ -92,10 +93,10 @@ def _asked_and_answered(cell: Any, completion: Any, role: str, number: int) -> t
     if completion not in (None, "") and as_text(completion, "completion", number).strip() != last["content"].strip():
         raise ValueError(f"Row {number} has two answers: the last turn of `{role}`, and `completion`. Keep one.")
     # An answer may take several turns.
-    answer = [last["content"]]
+    answer = [last]
     while before and before[-1]["role"] == "assistant":
-        answer.insert(0, before.pop()["content"])
-    return conversation_text(before), "\n".join(filter(None, answer))
+        answer.append(before.pop())
+    return conversation_text(before), "\n".join(turn["content"] for turn in reversed(answer) if turn["content"])
 
 
 def _steps(row: dict[str, Any], number: int) -> list[str]:
@@ -155,27 +156,14 @@ def read_examples(rows: Dataset | Sequence[dict[str, Any]] | None, min_chars: in
     examples = []
     for number, row in _numbered_rows(dataset):
         prompt, cell = prompt_and_completion(row, number)
-        if cell is None and row.get("messages"):
-            raise ValueError(f"Row {number}: `messages` must end in the assistant's turn. Add it, or remove that row.")
-        if cell is None and "completion" not in row:
+        if cell is None and "completion" not in row and not row.get("messages"):
             raise ValueError(
-                f"There is no `completion`; name it with --completion_column. {describe_columns(dataset)}"
+                f"There is no `completion` column; name it with --completion_column. {describe_columns(dataset)}"
             )
-        text = as_text(cell, "text" if prompt is None else "completion", number)
-        for part in (prompt, text):
-            _require_short_words(part, number)
-        if prompt is not None and len(text) > MAX_COMPLETION_CHARS:
-            raise ValueError(
-                f"Row {number} has a completion of {len(text):,} characters, and the limit is "
-                f"{MAX_COMPLETION_CHARS:,}. Shorten it, or give it as plain `text`."
-            )
-        target = (
-            locate_steps(text, steps) if (steps := _steps(row, number)) else split_text(text, min_chars, max_chars)
-        )
-        if target is None:
-            raise ValueError(
-                f"Row {number}: its `steps` do not add up to its completion. Keep one of the two columns."
-            )
+        text = _target_text(row, prompt, cell, number)
+        steps = _steps(row, number)
+        if (target := locate_steps(text, steps) if steps else split_text(text, min_chars, max_chars)) is None:
+            raise ValueError(f"Row {number}: its `steps` do not add up to its completion. Keep only one of the two.")
         if target.spans:
             examples.append(Example(prompt, target))
         elif prompt is not None:
@@ -183,6 +171,21 @@ def read_examples(rows: Dataset | Sequence[dict[str, Any]] | None, min_chars: in
     if not examples:
         raise ValueError("The dataset is empty: every text in it is blank.")
     return examples
+
+
+def _target_text(row: dict[str, Any], prompt: str | None, cell: Any, number: int) -> str:
+    """The text of a row's target, if the row is within the limits."""
+    if cell is None and row.get("messages"):
+        raise ValueError(f"Row {number}: `messages` must end in the assistant's turn. Add it, or remove that row.")
+    text = as_text(cell, "text" if prompt is None else "completion", number)
+    for part in (prompt, text):
+        _require_short_words(part, number)
+    if prompt is not None and len(text) > MAX_COMPLETION_CHARS:
+        raise ValueError(
+            f"Row {number} has a completion of {len(text):,} characters, and the limit is {MAX_COMPLETION_CHARS:,}. "
+            "Shorten it, or give it as plain `text`."
+        )
+    return text
 
 
 def distinct_spans(examples: Iterable[Example]) -> list[str]:

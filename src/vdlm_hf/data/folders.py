@@ -19,21 +19,21 @@ SPLIT_WORDS = {
 }
 SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}")
 NOT_DATA = re.compile(r"(readme|licen[cs]e|copying|changelog)\.txt|(config|dataset_infos?)\.json", re.IGNORECASE)
-# Data that only `datasets` reads, or nothing does.
+# Data that is not read here, unlike a note or a script, may not just be passed over.
 OTHER_DATA = {".arrow", ".xml", ".zip", ".zst", ".lz4", ".tar", ".tgz", ".7z", ".numbers", ".xlsb", ".pkl", ".db"}
 
 
 def files_of_split(folder: Path, split: str, config: str | None, held_apart: Path | None = None) -> list[Path]:
-    """No files, if only `datasets` can read them. Any at or under `held_apart` are left out."""
+    """No files, if a card leaves them to `datasets`. Any at or under `held_apart` are left out."""
     present = _files_in(folder)
     data = [file for file in present if suffix_of(file) in PARSERS and not NOT_DATA.fullmatch(file.name)]
     apart = {file for file in present if _is_within(file, held_apart) and not _is_within(folder, held_apart)}
-    if not data:
-        files = []
-    elif config or _card_lists_files(folder):
+    if config or _card_lists_files(folder):
         files = _listed_by_card(folder, split, config)
     elif others := [file.name for file in present if suffix_of(file) in OTHER_DATA and file not in apart]:
-        raise ValueError(f"{folder} also holds {listed(others)}, which cannot be read with the rest. Name one file.")
+        raise ValueError(f"{folder} holds {listed(others)}, which cannot be read. Unpack, convert or move it.")
+    elif not data:
+        raise ValueError(f"{folder} has no data files, whose names end in {listed(PARSERS)}.")
     else:
         # A file that was unpacked beside its archive counts once.
         unpacked = {file for file in data if file == uncompressed(file)}

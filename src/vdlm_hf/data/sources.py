@@ -35,20 +35,26 @@ class DataOptions(ColumnNames):
     def load(self, streaming: bool = False, optional: Collection[str] = ()) -> tuple[Any, Dataset | None]:
         """Training rows, and evaluation rows if any were named or the task is a generated one."""
         evaluation = None
-        if self.dataset_config and self.generated_task:
-            raise ValueError("--dataset_config needs a folder or Hub id as --dataset_name. Leave it out.")
+        self._refuse_idle_options()
         if self.dataset_name is None:
             train, evaluation = map(Dataset.from_list, GENERATED_TASKS["word_problems"].rows().values())
         else:
             train = self.read(self.dataset_name, self.dataset_train_split, streaming, optional)
         has_own_test = self.dataset_test_split or self.generated_task
-        if self.dataset_train_split != "train" and (self.dataset_name is None or has_no_splits(self.dataset_name)):
-            raise ValueError("--dataset_train_split needs a --dataset_name that has splits. Leave it out.")
         if source := self.eval_dataset_name or (self.dataset_name if has_own_test else None):
-            if not self.eval_dataset_name and has_no_splits(source):
-                raise ValueError(f"{source} is one table, so it has no splits. Pass --eval_dataset_name instead.")
             evaluation = self.read(source, self.dataset_test_split or "test", optional=optional)
         return train, evaluation
+
+    def _refuse_idle_options(self) -> None:
+        if self.dataset_config and self.generated_task:
+            raise ValueError("--dataset_config needs a folder or Hub id as --dataset_name. Leave it out.")
+        if self.dataset_train_split != "train" and (self.dataset_name is None or has_no_splits(self.dataset_name)):
+            raise ValueError("--dataset_train_split needs a --dataset_name that has splits. Leave it out.")
+        source, split = self.eval_dataset_name or self.dataset_name, self.dataset_test_split
+        if split and source and not self.eval_dataset_name and has_no_splits(source):
+            raise ValueError(f"{source} is one table, so it has no splits. Pass --eval_dataset_name instead.")
+        if split not in (None, "test") and (source is None or has_no_splits(source)):
+            raise ValueError("--dataset_test_split needs evaluation data that has splits. Leave it out.")
 
     def read(self, source: str, split: str, streaming: bool = False, optional: Collection[str] = ()) -> Any:
         if task := _generated(source):

@@ -18,8 +18,9 @@ INSTRUCTION, INPUTS, OUTPUTS = "instruction", ("input", "context"), ("output", "
 CONVERSATIONS = ("conversations", "conversation")
 KNOWN_COLUMNS = frozenset((*ROLES, INSTRUCTION, *INPUTS, *OUTPUTS, *CONVERSATIONS))
 
-MAX_COLUMNS = 4096
-# Arrow stores every field for every row. A column of objects with more fields, or more depth, is kept as JSON.
+# Arrow stores every column and field for every row, however few rows have it.
+MAX_COLUMNS = 512
+# A column of objects with more fields, or more depth, is kept as JSON.
 MAX_FIELDS, MAX_DEPTH = 256, 16
 ROWS_PER_BATCH, MAX_BYTES_IN_MEMORY = 2048, 1 << 25
 Rows = Sequence[dict[str, Any]]
