@@ -133,6 +133,7 @@ BROKEN = {
     "twice.jsonl": ('{"text": "a"}\n{"text": "b", "text": "c"}', "line 2.*'text' twice"),
     "first.jsonl": ('{"text": "a",}\n{"text": "b"}', "line 1 is not valid JSON"),
     "splits.json": (json.dumps({"train": ROWS, "test": ROWS}), "several lists of rows .train, test"),
+    "nul.csv": ("text,ans\0wer\na,b\n", "no NUL character"),
     "half.jsonl": ('{"text": "a \\ud83d"}', "half a Unicode character"),
     "damaged.csv": (CSV.encode() + b"a,\xe9\n", "Save it as UTF-8"),
     "cyrillic.csv": ("text\nПривет, как дела\n".encode("cp1251"), "Save it as UTF-8"),

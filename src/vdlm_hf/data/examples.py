@@ -13,7 +13,7 @@ from ..models.conversations import conversation_text
 from .columns import ColumnNames, describe_columns, name_unused_once
 from .layouts import as_list, as_turns, holds_turns
 from .splitting import SplitText, locate_steps, split_text
-from .tables import ROLES, as_table
+from .tables import ROLES, ROWS_PER_BATCH, as_table
 
 READ_COLUMNS = {"prompt", "completion", "text", "messages", "steps"}
 # An encoder may read such a word as one unknown token, so no limit on its tokens would stop it before the renderer.
@@ -107,7 +107,8 @@ def _steps(row: dict[str, Any], number: int) -> list[str]:
 
 
 def _numbered_rows(dataset: Dataset) -> Iterator[tuple[int, dict[str, Any]]]:
-    return enumerate(dataset.with_format(None).select_columns(sorted(READ_COLUMNS & set(dataset.column_names))), 1)
+    columns = dataset.select_columns(sorted(READ_COLUMNS & set(dataset.column_names))).with_format("arrow")
+    return enumerate((row for batch in columns.iter(ROWS_PER_BATCH) for row in batch.to_pylist()), 1)
 
 
 def _require_short_words(text: str | None, number: int) -> None:

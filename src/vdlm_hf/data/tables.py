@@ -100,6 +100,8 @@ def _arrow(rows: Rows) -> pa.Table:
         raise ValueError(f'Row {number} is a {type(rows[number - 1]).__name__}, not a dict such as {{"text": "..."}}.')
     names = dict.fromkeys(name for row in rows for name in row)
     _require_few_columns(len(names))
+    if odd := [name for name in names if not isinstance(name, str) or "\0" in name]:
+        raise ValueError(f"A column's name must be text with no NUL character, but one is {odd[0]!r}. Rename it.")
     try:
         return pa.table({name: _column(name, [row.get(name) for row in rows]) for name in names})
     except UnicodeEncodeError as error:
