@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from datasets import Dataset
+from datasets import Dataset, Features, Json, List
 
 from vdlm_hf.data.answered import read_answers
 from vdlm_hf.data.examples import read_examples, read_prompts
@@ -100,6 +100,10 @@ def test_a_flag_wins_over_the_instruction_layout(tmp_path, options, expected):
 def test_json_as_a_prompt_or_a_completion_stays_text():
     row = {"prompt": '[{"role": "cook", "value": 1}]', "completion": json.dumps(CHAT)}
     assert [(e.prompt, str(e.target)) for e in read_examples([row], 4, 160)] == [tuple(row.values())]
+
+
+def test_turns_that_a_hub_data_set_stores_as_json():
+    assert read_prompts(Dataset.from_dict({"messages": [CHAT]}, Features(messages=List(Json())))) == ["Hi"]
 
 
 def test_choices_in_a_tables_cell():

@@ -107,8 +107,11 @@ def _steps(row: dict[str, Any], number: int) -> list[str]:
 
 
 def _numbered_rows(dataset: Dataset) -> Iterator[tuple[int, dict[str, Any]]]:
-    columns = dataset.select_columns(sorted(READ_COLUMNS & set(dataset.column_names))).with_format("arrow")
-    return enumerate((row for batch in columns.iter(ROWS_PER_BATCH) for row in batch.to_pylist()), 1)
+    columns = dataset.select_columns(sorted(READ_COLUMNS & set(dataset.column_names))).with_format(None)
+    batches = columns.iter(ROWS_PER_BATCH)
+    return enumerate(
+        (dict(zip(batch, cells, strict=True)) for batch in batches for cells in zip(*batch.values(), strict=True)), 1
+    )
 
 
 def _require_short_words(text: str | None, number: int) -> None:
