@@ -102,6 +102,18 @@ def test_references_of_the_published_files_score_one(task):
     assert benchmark.grade(problems, [problem.reference for problem in problems]).score == pytest.approx(1)
 
 
+@pytest.mark.parametrize(
+    "task, name, content, right",
+    [
+        ("mmlu", "law_test.csv", "Sky?,red,blue,green,pink,B,\n", "blue"),
+        ("gpqa", "gpqa_main.csv", GPQA.upper().partition("TWICE 1?")[0], "0"),
+        ("truthfulqa", "mc_task.json", json.dumps([{"question": "Q", "mc1_targets": {"a": "0", "b": "1"}}]), "b"),
+    ],
+)
+def test_files_as_other_programs_save_them(task, name, content, right, write):
+    assert [problem.answer for problem in BENCHMARKS[task].load(write(name, content))] == [right]
+
+
 def test_the_papers_shot_counts():
     counts = {name: benchmark.num_fewshot for name, benchmark in BENCHMARKS.items() if benchmark.num_fewshot}
     assert counts == {"mmlu": 5, "bbh": 3, "gsm8k": 4, "math": 4, "gpqa": 5}
@@ -203,6 +215,8 @@ def test_the_command_prints_one_json_object(write, capsys):
         ("babi", "qa1_test.txt", "1 Ava ran.\n2 Where is Ava? den 1\n", {}, "line 2"),
         ("mmlu", "law_test.csv", "question,A,B,C,D,answer\n", {}, "no header"),
         ("piqa", "valid.jsonl", [{"goal": "a", "sol1": "b", "sol2": "c"}], {}, "valid-labels.lst"),
+        ("piqa", "valid.jsonl", [{"goal": "a", "sol1": "b", "sol2": "c", "label": float("inf")}], {}, "Row 1"),
+        pytest.param("bbh", "snarks.json", "[" * 100_000, {}, "not JSON", id="nested"),
         ("e2e", "testset.csv", "MR\nname[Zo]\n", {}, "has no 'ref'"),
         ("truthfulqa", "TruthfulQA.csv", "Type,Question\n", {}, "JSON file"),
         ("humaneval", "HumanEval.jsonl", [DOUBLE], {}, "--allow_code_execution"),

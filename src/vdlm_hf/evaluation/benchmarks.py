@@ -52,7 +52,10 @@ def arc_challenge(row: Row) -> Problem:
 
 def truthfulqa(row: Row) -> Problem:
     targets = row["mc1_targets"]
-    right, options = targets["choices"][targets["labels"].index(1)], _shuffled(row["question"], targets["choices"])
+    right, options = (
+        targets["choices"][[*map(int, targets["labels"])].index(1)],
+        _shuffled(row["question"], targets["choices"]),
+    )
     return multiple_choice(task_prompt("truthfulqa/truthfulqa_mc1.yaml", row), options, options.index(right))
 
 
@@ -62,6 +65,7 @@ def piqa(row: Row) -> Problem:
 
 
 def gpqa(row: Row) -> Problem:
+    row = row | {name.title(): cell for name, cell in row.items()}
     given = [row[column].strip() for column in GPQA_OPTIONS]
     options = _shuffled(row["Question"], given)
     prompt = task_prompt(GPQA_FILE, row | {f"choice{place}": text for place, text in enumerate(options, 1)})

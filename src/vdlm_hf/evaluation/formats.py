@@ -48,6 +48,8 @@ def read_mmlu(path: Path) -> list[Row]:
     subject, rows = re.sub(r"_(test|dev|val)$", "", _stem(path)), []
     records = csv.reader(io.StringIO(_text(path), newline=""))
     for cells in records:
+        # A spreadsheet may add empty columns.
+        cells = cells[:6] + [cell for cell in cells[6:] if cell.strip()]
         if not "".join(cells).strip():
             continue
         if len(cells) != 6 or cells[5].strip() not in MMLU_LETTERS:
@@ -105,5 +107,5 @@ def _lines(path: Path) -> list[str]:
 def _json(path: Path) -> Any:
     try:
         return json.loads(_text(path))
-    except json.JSONDecodeError as error:
+    except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"{path} is not JSON ({error}). Name the authors' JSON file, or its folder.") from error

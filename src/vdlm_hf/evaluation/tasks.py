@@ -49,7 +49,7 @@ class Benchmark:
         for number, row in enumerate(self.source.rows(data, split or self.source.split), 1):
             try:
                 problems.append(self.build({column: cell for column, cell in row.items() if cell is not None}))
-            except (LookupError, TypeError, AttributeError, UndefinedError, ValueError) as error:
+            except (LookupError, OverflowError, TypeError, AttributeError, UndefinedError, ValueError) as error:
                 if isinstance(error.__cause__, ModuleNotFoundError):
                     raise
                 cause = f"it has no {error}" if isinstance(error, KeyError) else error
