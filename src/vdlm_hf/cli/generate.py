@@ -40,7 +40,9 @@ def main(argv: list[str]) -> None:
         require_free(trace)
     if file is None and column is not None:
         raise ValueError("--prompt_column names a column of --input. Leave it out with --prompt.")
-    prompts = partial(list, [prompt_text(prompt)]) if file is None else _prompts_of(file, column)
+    prompts: Callable[[], Iterable[str]] = (
+        partial(iter, [prompt_text(prompt)]) if file is None else _prompts_of(file, column)
+    )
     model = load_model(name, revision).to(available_device(device))
     if not isinstance(model, VDLMForLatentDiffusion | SSMMDLM):
         raise ValueError(f"{name} is a {model.config.model_type} model, which takes no prompts. Use `vdlm invert`.")

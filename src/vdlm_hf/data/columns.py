@@ -126,7 +126,7 @@ def _name(unused: list[str]) -> None:
 
 
 def _unused(dataset: Any, sources: dict[str, str], used: Collection[str]) -> list[str]:
-    first = next(iter(dataset.with_format(None)), {})
+    first: dict[str, Any] = next(iter(dataset.with_format(None)), {})
     filled = {role for role, source in sources.items() if first.get(source) not in (None, "")}
     # As `prompt_and_completion` chooses.
     outranked = {"text"} if filled & {"prompt", "messages"} else set()

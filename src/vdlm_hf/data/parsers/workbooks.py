@@ -1,6 +1,6 @@
 """Rows from a spreadsheet's workbook."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 from python_calamine import CalamineError, CalamineSheet, CellError, load_workbook
@@ -40,7 +40,8 @@ def _has_known_header(sheet: CalamineSheet, file: DataFile) -> bool:
 def _sheet_records(sheet: CalamineSheet) -> Iterator[tuple[int, list[str]]]:
     if sheet.width > MAX_COLUMNS:
         raise ValueError(f"the sheet has {sheet.width:,} columns, and the limit is {MAX_COLUMNS:,}. Remove some.")
-    for number, cells in enumerate(sheet.iter_rows(preserve_errors=True), 1):
+    rows: Iterable[Sequence[object]] = sheet.iter_rows(preserve_errors=True)
+    for number, cells in enumerate(rows, 1):
         if error := next((cell for cell in cells if isinstance(cell, CellError)), None):
             raise ValueError(f"row {number} has the error {error.value}. Repair that cell, or format it as text.")
         yield number, [_shown(cell) for cell in cells]
