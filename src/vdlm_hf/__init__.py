@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from .trainers.renderer import RendererTrainer
     from .trainers.renderer_arguments import RendererTrainingArguments
     from .trainers.ssm import SSMMDLMTrainer, SSMMDLMTrainingArguments
-    from .trainers.tracerl import LatentTraceRLTrainer
-    from .trainers.tracerl_arguments import LatentTraceRLTrainingArguments
+    from .trainers.tracerl.arguments import LatentTraceRLTrainingArguments
+    from .trainers.tracerl.trainer import LatentTraceRLTrainer
 
 # Imported on first use, so that loading a model and generating never imports `datasets`.
 _TRAINER_MODULES = {
@@ -28,8 +28,8 @@ _TRAINER_MODULES = {
     "PlannerTrainingArguments": "planner",
     "RendererTrainer": "renderer",
     "RendererTrainingArguments": "renderer_arguments",
-    "LatentTraceRLTrainer": "tracerl",
-    "LatentTraceRLTrainingArguments": "tracerl_arguments",
+    "LatentTraceRLTrainer": "tracerl.trainer",
+    "LatentTraceRLTrainingArguments": "tracerl.arguments",
     "SSMMDLMTrainer": "ssm",
     "SSMMDLMTrainingArguments": "ssm",
 }

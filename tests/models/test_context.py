@@ -186,3 +186,17 @@ def test_a_word_or_number_has_the_same_tokens_wherever_it_stands(piece):
         COPYING_TOKENIZER, [piece, f"name[{piece}", f"is {piece}", f"a,{piece}", f"a\n{piece}"]
     )
     assert all(ids[-len(alone) :] == alone for ids in others)
+
+
+def test_a_long_row_is_read_apart_with_the_same_result(renderer, monkeypatch):
+    rows = [SPANS[1], {0: [*range(20, 220), END]}, *[SPANS[0]] * 6]
+    steps, prompts = torch.arange(3).expand(8, 3), pad_ids(PROMPTS * 4, 0, CPU)
+    plans = PlansInContext(*prompts, SpanTokens.from_ids(rows, 0), latents(renderer).repeat(4, 1, 1), steps)
+    shapes, read_spans = [], renderer.context().read_spans
+    monkeypatch.setattr(
+        renderer.context(), "read_spans", lambda *a: shapes.append(a[3].labels.shape) or read_spans(*a)
+    )
+    together = renderer(plans=plans).plan_logits
+    monkeypatch.setattr(context_module, "TOKENS_READ_TOGETHER", 0)
+    torch.testing.assert_close(renderer(plans=plans).plan_logits, together, atol=1e-4, rtol=1e-4)
+    assert shapes == [(8, 224), (7, 16), (1, 224)]

@@ -74,3 +74,8 @@ def test_do_sample_is_a_flag_with_three_states():
 def test_a_setting_past_its_limit_is_refused_at_once(model, name):
     with pytest.raises(ValueError, match=f"`{name}` is 1000000, which is over the limit"):
         model.generate("Ava", **{name: 10**6})
+
+
+def test_a_prompt_that_only_the_renderer_finds_long_is_refused(model):
+    with pytest.raises(ValueError, match="longer than the limit"):
+        model.generate("Ava" + " " * 100_000 + "sees")

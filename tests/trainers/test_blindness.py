@@ -58,6 +58,6 @@ def test_a_length_that_depends_on_what_the_planner_cannot_see_is_refused(build):
 def test_a_space_that_was_fitted_to_two_spans_takes_only_data_like_them(build, stage):
     few = in_prompts(("yes", "no"))
     start = build("planner", rows=few, latent_size=8).model
-    with pytest.raises(ValueError, match="fitted to very few spans.*Start a new model"):
+    with pytest.raises(ValueError, match=r"fitted to very few spans.*Start a new model"):
         build(stage, start)
     assert isinstance(build("planner", start, few), PlannerTrainer)

@@ -18,6 +18,10 @@ RUNS = {
     "renderer": ("renderer", {"corrector_share": 0.5}),
     "pathwise": ("rl", {"extras": {"sft_dataset": ROWS}}),
     "ppo": ("rl", PPO),
+    "spans": (
+        "rl",
+        {"estimator": "spans", "temperature": 3.0, "num_generations": 2, "num_iterations": 2, "beta": 0.1},
+    ),
 }
 
 

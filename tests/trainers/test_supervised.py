@@ -104,7 +104,7 @@ def test_rate_factors_scale_the_steps_of_matching_parameters():
 
 def test_our_optimizer_matches_torchs_muon_and_adamw():
     torch.manual_seed(0)
-    starts = [torch.randn(16, 24), torch.randn(24, 16), torch.randn(9)]
+    starts = [torch.randn(16, 24), torch.randn(48, 16), torch.randn(9)]
     ours, theirs = ([start.clone().requires_grad_() for start in starts] for _ in range(2))
     groups = [{"params": ours[:2], "muon": True, "weight_decay": 0.1}, {"params": ours[2:]}]
     optimizers = [

@@ -9,9 +9,9 @@ from torch.distributions import Normal
 
 from vdlm_hf.models.draws import RowDraws
 from vdlm_hf.models.vdlm.sampling import Plan
-from vdlm_hf.trainers.rl.answers import AnswerKey
-from vdlm_hf.trainers.rl.holding import ends_wrongly
-from vdlm_hf.trainers.rl.objectives import (
+from vdlm_hf.trainers.tracerl.answers import AnswerKey
+from vdlm_hf.trainers.tracerl.holding import ends_wrongly
+from vdlm_hf.trainers.tracerl.objectives import (
     clipped_surrogate,
     clipped_value_loss,
     gaussian_kl,
@@ -19,8 +19,8 @@ from vdlm_hf.trainers.rl.objectives import (
     generalized_advantages,
     group_advantages,
 )
-from vdlm_hf.trainers.rl.replay import replay
-from vdlm_hf.trainers.rl.rollout import roll_out, scored_steps
+from vdlm_hf.trainers.tracerl.replay import replay
+from vdlm_hf.trainers.tracerl.rollout import roll_out, scored_steps
 
 ROWS = tiny.colour_rows()
 # The planner knows how to copy the colour. Answers alone now ask for the next one instead.
@@ -60,10 +60,8 @@ def test_clipping():
 
 def test_advantages_are_relative_to_the_group_and_ignore_what_is_missing():
     rewards = torch.tensor([1, 0, math.nan, 0.1, 0.1, 0.1])
-    assert group_advantages(rewards, 3, scale_by_group=True).tolist() == [1, -1, 0, 0, 0, 0]
-    assert group_advantages(rewards, 3, scale_by_group=False).tolist() == pytest.approx(
-        [2.5**0.5, -(2.5**0.5), 0, 0, 0, 0]
-    )
+    assert group_advantages(rewards, 3, "group").tolist() == [1, -1, 0, 0, 0, 0]
+    assert group_advantages(rewards, 3, "batch").tolist() == pytest.approx([2.5**0.5, -(2.5**0.5), 0, 0, 0, 0])
 
 
 def test_an_answer_must_beat_its_near_misses():
@@ -128,6 +126,7 @@ def test_sharing_a_groups_passes_changes_no_prediction(build, model, order):
 @pytest.mark.parametrize("shrink", [1, 2])
 def test_ratios_are_one_before_an_update_and_move_after_it(build, model, shrink):
     settings = {"num_iterations": 2, "max_steps": 2, "logging_steps": 1, "warmup_steps": 0, "explore": "all"}
+    settings |= {"beta": 0.01}
     trainer = build("rl", model, SHIFTED, shrink=shrink, use_value_network=True, **settings, **TEMPLATE)
     trainer.train()
     first, second = trainer.state.log_history[:2]
@@ -176,7 +175,7 @@ def test_users_rewards_get_columns_and_weights_and_choose_the_estimator(build, m
     assert latent.args.estimator == "pathwise" and latent.evaluate(ROWS)["eval_reward"] > before + 0.3
 
     mixed = build("rl", model, extras={"reward_funcs": [right_text, "answer"]}, reward_weights=[4, 1], max_steps=1)
-    assert mixed.args.estimator == "ppo" and mixed.evaluate(ROWS)["eval_reward"] == pytest.approx(4 * 0.75 + 1)
+    assert mixed.args.estimator == "spans" and mixed.evaluate(ROWS)["eval_reward"] == pytest.approx(4 * 0.75 + 1)
     mixed.train()
     assert mixed.state.log_history[0]["rewards/right_text"] > 0.9
 

@@ -10,9 +10,9 @@ from ..data.answered import inferred_template, read_answers
 from ..data.examples import read_examples, read_prompts
 from ..evaluation.problems import Problem
 from ..evaluation.scoring import score
-from ..trainers.rl.answers import UnlikeAnswersError
-from ..trainers.tracerl import LatentTraceRLTrainer
-from ..trainers.tracerl_arguments import LatentTraceRLTrainingArguments
+from ..trainers.tracerl.answers import UnlikeAnswersError
+from ..trainers.tracerl.arguments import LatentTraceRLTrainingArguments
+from ..trainers.tracerl.trainer import LatentTraceRLTrainer
 from .vdlm_options import VDLMOptions
 
 # The planner has already learnt these rows' solutions, so a short stage gets what there is to get.
@@ -50,7 +50,7 @@ class RLStage:
         before, _ = score(model, development)
         if before.get("answer_accuracy") == 1 and not self.options.rl_steps:
             return "skipped: every held-out answer is right already"
-        weights = copy.deepcopy(model.planner.state_dict())
+        weights = copy.deepcopy(model.state_dict())
         try:
             trainer = LatentTraceRLTrainer(model, None, self.args, rows, sft_dataset=rows)
         except UnlikeAnswersError:
@@ -60,7 +60,7 @@ class RLStage:
         guarded = [name for name in GUARDED_SCORES if name in before]
         change = ", ".join(f"{name} {before[name]:.3f} to {after[name]:.3f}" for name in guarded)
         if any(after[name] < before[name] for name in guarded):
-            model.planner.load_state_dict(weights)
+            model.load_state_dict(weights)
             return f"undone: held-out {change}"
         return f"kept: held-out {change}"
 

@@ -22,11 +22,26 @@ def orthogonalize(matrices: torch.Tensor) -> torch.Tensor:
     """Move the singular values of [count, rows, columns] matrices, no taller than wide, close to 1."""
     a, b, c = NEWTON_SCHULZ_COEFFICIENTS
     x = matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-12)
-    x = x.bfloat16() if has_fast_bf16(x.device) else x
+    if has_fast_bf16(x.device):
+        x = x.bfloat16()
+    elif x.shape[2] >= 2 * x.shape[1]:
+        return _through_gram_matrices(x)
     for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+def _through_gram_matrices(x: torch.Tensor) -> torch.Tensor:
+    """The same iteration on small square matrices alone, which takes a third less work but needs fp32."""
+    a, b, c = NEWTON_SCHULZ_COEFFICIENTS
+    gram, product = x @ x.mT, None
+    for steps_left in reversed(range(NEWTON_SCHULZ_STEPS)):
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor.diagonal(dim1=1, dim2=2).add_(a)
+        product = factor if product is None else factor @ product
+        gram = factor @ gram @ factor if steps_left else gram
+    return x if product is None else product @ x
 
 
 class MuonWithAdamW(torch.optim.Optimizer):

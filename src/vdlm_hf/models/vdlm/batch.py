@@ -8,7 +8,7 @@ import torch
 
 from ..draws import RowDraws
 from ..vec2text.embedding import HypothesisEmbedder
-from .denoiser import SlotPrediction
+from .denoiser import PromptMemory, SlotPrediction
 from .outputs import VDLMGenerationOutput, joined, trace_of, within_tokens
 from .rendering import ContextRenderer, LatentRenderer, Place, SlotRenderer
 from .sampling import Plan, Step, fill, length_log_probability, remask_least_certain
@@ -38,21 +38,24 @@ class BatchGeneration:
         settings: VDLMGenerationConfig,
         draws: RowDraws,
         embedder: HypothesisEmbedder,
+        prompts: PromptMemory | None = None,
     ) -> None:
+        """`prompts` are what the planner has read already, each for an equal number of consecutive requests."""
         self.model, self.requests, self.settings, self.draws = model, requests, settings, draws
         self.start, self.fixed = self._starting_plan()
         self.given_latents = None
         if given := [request.latents for request in requests if request.latents is not None]:
             self.given_latents = torch.zeros_like(self.start.latents)
             self.given_latents[self.start.required] = torch.cat(given).to(self.given_latents)
-        states = model.prompt_states(encoder_ids=[request.ids for request in requests])
-        self.prompts = model.planner.read_prompts(*states)
+        self.prompts = prompts or model.planner.read_prompts(
+            *model.prompt_states(encoder_ids=[request.ids for request in requests])
+        )
         self.renderer: SlotRenderer | None = None
         self.drafter: ContextRenderer | None = None
         if settings.render and model.renders_in_context:
-            prompts = [request.prompt for request in requests]
+            texts = [request.prompt for request in requests]
             self.renderer = self.drafter = ContextRenderer(
-                model.renderer, prompts, self.fixed, self.start, settings, draws, embedder
+                model.renderer, texts, self.fixed, self.start, settings, draws, embedder
             )
         elif settings.render:
             options = settings.rendering | {"output_trace": True, "embedder": embedder}
@@ -105,7 +108,7 @@ class BatchGeneration:
         renders_now = self.drafter or self.settings.anchor
         return self.renderer.commit(latents, revealed) if self.renderer and renders_now else latents
 
-    def _spans(self, lengths: torch.Tensor) -> list[list[str]]:
+    def spans(self, lengths: torch.Tensor) -> list[list[str]]:
         assert self.renderer is not None
         texts = self.fixed | {place: attempts[-1].text for place, attempts in self.renderer.renderings.items()}
         return [[texts[row, slot] for slot in range(length)] for row, length in enumerate(lengths.tolist())]
@@ -114,7 +117,7 @@ class BatchGeneration:
         limit = self.settings.max_new_tokens
         return [within_tokens(spans, limit, self.model.renderer.tokenizer) for spans in steps] if limit else steps
 
-    def _denoise(self, stream: SpanStream | None) -> list[list[Step]]:
+    def denoise(self, stream: SpanStream | None = None) -> list[list[Step]]:
         """The steps of the first pass and of each revision."""
         settings, plan, passes = self.settings, self.start, []
         draft = self._draft if self.drafter else None
@@ -130,14 +133,14 @@ class BatchGeneration:
                 steps.append(step)
                 # With another renderer, or a revision to come, nothing is final before the end.
                 if stream and draft and revision == settings.num_revisions:
-                    spans = self._shortened(self._spans(step.before.span_mask.cumprod(1).sum(1)))
+                    spans = self._shortened(self.spans(step.before.span_mask.cumprod(1).sum(1)))
                     stream.update(joined(spans, step.after.separators, self.model.config.separators, whole=False)[0])
             passes.append(steps)
             plan = steps[-1].after
         return passes
 
     def run(self, stream: SpanStream | None = None) -> VDLMGenerationOutput:
-        passes = self._denoise(stream)
+        passes = self.denoise(stream)
         plan = passes[-1][-1].after
         log_scores = sum(map(length_log_probability, passes[0]), -(plan.errors * plan.span_mask).sum(1))
         output = VDLMGenerationOutput(
@@ -156,7 +159,7 @@ class BatchGeneration:
                 # Such a renderer gives no probability, so its text is trusted as far as it matches the latent.
                 for (row, _), attempts in self.renderer.renderings.items():
                     output.scores[row] *= min(1.0, max(0.0, *(cosine for _, cosine in attempts[-1].hypotheses)))
-            whole = self._spans(plan.span_mask.sum(1))
+            whole = self.spans(plan.span_mask.sum(1))
             output.steps = self._shortened(whole)
             output.texts = joined(output.steps, plan.separators, self.model.config.separators)
             # A text that was cut short is not the one that earned the score.

@@ -11,6 +11,7 @@ from transformers.generation import BaseStreamer
 from ..batching import batches_by_length, length_mask
 from ..conversations import Prompts, as_prompts
 from ..draws import RowDraws
+from ..encoder.tokenization import excerpt
 from ..generation import SettingsGenerationMixin, evaluation_mode
 from ..vec2text.embedding import HypothesisEmbedder
 from ..vec2text.tokenization import decode_texts
@@ -21,7 +22,7 @@ from .streaming import SpanStream
 
 # Long prompts make batches smaller, so that memory stays flat. A CPU gains nothing from large ones.
 CPU_TOKENS_PER_ROW, ACCELERATOR_TOKENS_PER_ROW = 64, 256
-BYTES_PER_TOKEN = 5
+BYTES_PER_TOKEN, MOST_CHARACTERS_PER_TOKEN = 5, 12
 # A wider beam makes batches smaller.
 ORDINARY_BEAM = 4
 SHORTER_PROMPT = "Shorten the prompt, or raise `max_prompt_tokens`."
@@ -162,6 +163,16 @@ class VDLMGenerationMixin(SettingsGenerationMixin):
         """The encoder's tokens for each prompt, without padding or special tokens. An error past the limit."""
         return self._read_prompts(prompts, attention_mask)[1]
 
+    def _ids_within_limits(self, texts: list[str]) -> list[list[int]]:
+        limit, longest = self.config.max_prompt_tokens, max(texts, key=len, default="")
+        # The encoder skips spaces and reads a long unknown word as one token, but such a renderer reads every byte.
+        if self.renders_in_context and len(longest) > (characters := limit * MOST_CHARACTERS_PER_TOKEN):
+            raise ValueError(
+                f"The text {excerpt(longest)} is longer than the limit of {limit} tokens, or {characters} "
+                f"characters. {SHORTER_PROMPT}"
+            )
+        return self.encoder.windows.ids_within(texts, limit, SHORTER_PROMPT)
+
     def _read_prompts(
         self, prompts: Prompts | torch.Tensor, attention_mask: torch.Tensor | None
     ) -> tuple[list[str], list[list[int]], bool]:
@@ -169,7 +180,7 @@ class VDLMGenerationMixin(SettingsGenerationMixin):
         windows, limit, is_single = self.encoder.windows, self.config.max_prompt_tokens, False
         if not isinstance(prompts, torch.Tensor):
             texts, is_single = as_prompts(prompts)
-            return texts, windows.ids_within(texts, limit, SHORTER_PROMPT), is_single
+            return texts, self._ids_within_limits(texts), is_single
         tokenizer, ids = self.tokenizer, torch.atleast_2d(prompts)
         mask = torch.ones_like(ids) if attention_mask is None else torch.atleast_2d(attention_mask)
         closing = () if self.renders_in_context else windows.closing
@@ -180,7 +191,7 @@ class VDLMGenerationMixin(SettingsGenerationMixin):
         rows = [row[keep].tolist() for row, keep in zip(ids.cpu(), mask.bool().cpu(), strict=True)]
         texts = decode_texts(tokenizer, rows)
         if self.renders_in_context:
-            return texts, windows.ids_within(texts, limit, SHORTER_PROMPT), False
+            return texts, self._ids_within_limits(texts), False
         rows = [windows.unframe(row) for row in rows]
         if any(len(row) > limit for row in rows):
             raise ValueError(f"A prompt is longer than the limit of {limit} tokens. {SHORTER_PROMPT}")

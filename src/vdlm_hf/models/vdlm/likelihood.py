@@ -1,7 +1,7 @@
 """How likely given spans are, in a given order of commitment."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch.nn import functional as F
@@ -27,32 +27,38 @@ def predicted_latents(
     return latents.masked_scatter(span_mask[..., None], predicted[places, slots])
 
 
-def two_way_log_probabilities(
-    model: "VDLMForLatentDiffusion",
-    prompts: Sequence[str],
-    plans: Sequence[Sequence[str]],
-    latents: torch.Tensor,
-    span_mask: torch.Tensor,
-) -> torch.Tensor:
-    """[plans, 2, slots]: each span's log-probability when the plan is written forwards, and when backwards.
+class WrittenPlans(NamedTuple):
+    """Plans with their text.
 
-    A step that follows from the one before can still fail to lead to the one after. Only the way back shows that.
+    Args:
+        prompts: [plans], the index of each one's prompt.
+        latents: [plans, slots, size], what the planner was shown of each span once it was committed.
+        steps: [plans, slots], when each slot was decided. A span sees the spans and the pads of earlier steps.
     """
-    renderer, device = model.renderer, latents.device
-    context, t5 = renderer.context(), renderer.context_t5(for_inference=True)
-    memory = model.planner.read_prompts(*model.prompt_states(encoder_ids=model.prompt_ids(prompts)))
-    read = context.read_prompts(t5, *pad_ids(encode_texts(renderer.tokenizer, prompts), 0, device))
-    ids = [dict(enumerate(encode_texts(renderer.tokenizer, spans))) for spans in plans]
-    spans = SpanTokens.from_ids(ids, t5.start_id).to(device)
-    real, lengths, slots = spans.remaining > 0, span_mask.sum(1), torch.arange(span_mask.shape[1], device=device)
-    totals = []
-    for steps in (slots, lengths[:, None] - 1 - slots):
-        steps = torch.where(span_mask, steps, len(slots))
-        guesses = context.trust * predicted_latents(model.planner, memory, latents, span_mask, steps)
-        state = read.selected(torch.arange(len(plans), device=device))
-        hidden = context.read_spans(t5, state, context.embed_slots(guesses, lengths), spans, steps)[real]
+
+    prompts: torch.Tensor
+    spans: SpanTokens
+    latents: torch.Tensor
+    span_mask: torch.Tensor
+    steps: torch.Tensor
+
+
+class PlanLikelihood:
+    """Reads some prompts once, for any plans of theirs. Gradients reach the planner and the renderer."""
+
+    def __init__(self, model: "VDLMForLatentDiffusion", prompts: Sequence[str], memory: PromptMemory) -> None:
+        self.planner, self.memory, renderer = model.planner, memory, model.renderer
+        self.context, self.t5 = renderer.context(), renderer.context_t5(for_inference=not torch.is_grad_enabled())
+        ids, mask = pad_ids(encode_texts(renderer.tokenizer, prompts), 0, renderer.device)
+        self.read = self.context.read_prompts(self.t5, ids, mask)
+
+    def __call__(self, plans: WrittenPlans, temperature: float = 1.0) -> torch.Tensor:
+        """[plans, tokens] log-probabilities, 0 at padding."""
+        context, t5, spans, real = self.context, self.t5, plans.spans, plans.spans.remaining > 0
+        memory = self.memory.selected(plans.prompts)
+        guesses = predicted_latents(self.planner, memory, plans.latents, plans.span_mask, plans.steps)
+        slots = context.embed_slots(context.trust * guesses, plans.span_mask.sum(1))
+        hidden = context.read_spans(t5, self.read.selected(plans.prompts), slots, spans, plans.steps)[real]
         parts = zip(t5.logits(hidden[None]), spans.labels[real].split(t5.logit_rows), strict=True)
-        losses = torch.cat([F.cross_entropy(logits.float(), labels, reduction="none") for logits, labels in parts])
-        places = (real.nonzero()[:, 0], spans.slots[real])
-        totals.append(losses.new_zeros(span_mask.shape).index_put(places, -losses, accumulate=True))
-    return torch.stack(totals, 1)
+        losses = [F.cross_entropy(logits.float() / temperature, labels, reduction="none") for logits, labels in parts]
+        return losses[0].new_zeros(real.shape).masked_scatter(real, -torch.cat(losses))

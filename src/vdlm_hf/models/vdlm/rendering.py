@@ -65,7 +65,9 @@ class ContextRenderer:
     ) -> None:
         self.tokenizer, self.settings, self.draws, self.embedder = renderer.tokenizer, settings, draws, embedder
         self.context, self.t5 = renderer.context(), renderer.context_t5(for_inference=True)
-        ids, mask = pad_ids(encode_texts(self.tokenizer, prompts), 0, renderer.device)
+        places = {prompt: place for place, prompt in enumerate(dict.fromkeys(prompts))}
+        ids, mask = pad_ids(encode_texts(self.tokenizer, list(places)), 0, renderer.device)
+        self.prompt_places = ids.new_tensor([places[prompt] for prompt in prompts])
         self.prompts = self.context.read_prompts(self.t5, ids, mask)
         self.renderings: dict[Place, list[Rendering]] = {}
         self.drafts: dict[Place, Draft] = {}
@@ -90,7 +92,7 @@ class ContextRenderer:
         drafts = write_spans(
             self.t5,
             self.context,
-            self.prompts.selected(active),
+            self.prompts.selected(self.prompt_places[active]),
             self.context.embed_slots(self.latents[active], lengths[active]),
             committed,
             self.steps[active],

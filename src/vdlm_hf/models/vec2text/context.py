@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from ..attention import additive_mask
-from ..batching import IGNORED, padded_size
+from ..batching import IGNORED, batches_by_length, padded_size
 from ..positions import end_positions, neighbour_layer, position_layer, with_neighbours
 from .configuration import Vec2TextConfig
 from .lean_t5 import HIDDEN, DecoderState, LeanT5
@@ -26,6 +26,7 @@ SLOT_RANGE = 32
 TOKENS_PER_SLOT = 16
 # The encoder reads a long prompt in windows, as Fusion-in-Decoder does, so its cost is linear.
 PROMPT_WINDOW = 512
+TOKENS_READ_TOGETHER = 4096
 
 
 class SpanTokens(NamedTuple):
@@ -164,7 +165,16 @@ class ContextEmbeddings(nn.Module):
         steps: torch.Tensor,
     ) -> torch.Tensor:
         """[tokens, vocabulary] logits for the labels of whole plans, without their padding."""
-        state = self.read_prompts(t5, prompt_ids, prompt_mask)
-        slot_embeddings = self.embed_slots(latents, spans.slots.amax(1) + 1)
-        hidden = self.read_spans(t5, state, slot_embeddings, spans, steps)[spans.remaining > 0]
+        real, slot_embeddings = spans.remaining > 0, self.embed_slots(latents, spans.slots.amax(1) + 1)
+        read, written = prompt_mask.sum(1).tolist(), real.sum(1).tolist()
+        totals, parts, places = [a + b for a, b in zip(read, written, strict=True)], [], []
+        # Attention grows with the square of the padded length, so a row far longer than the others goes apart.
+        for group in batches_by_length(totals, max(2 * sum(totals), TOKENS_READ_TOGETHER)):
+            rows = sorted(group)
+            prompt, width = max(read[row] for row in rows), padded_size(max(written[row] for row in rows))
+            state = self.read_prompts(t5, prompt_ids[rows, :prompt], prompt_mask[rows, :prompt])
+            own = SpanTokens(*(part[rows, :width] for part in spans))
+            parts.append(self.read_spans(t5, state, slot_embeddings[rows], own, steps[rows])[own.remaining > 0])
+            places.append(np.repeat(rows, [written[row] for row in rows]))
+        hidden = parts[0] if len(parts) == 1 else torch.cat(parts)[np.concatenate(places).argsort(kind="stable")]
         return t5.lm_head(F.pad(hidden, (0, 0, 0, padded_size(len(hidden), 64) - len(hidden))))[: len(hidden)].float()

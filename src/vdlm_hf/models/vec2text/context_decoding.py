@@ -100,6 +100,10 @@ def sample_tokens(
     logits: torch.Tensor, uniforms: torch.Tensor, temperature: float, top_p: float, top_k: int | None
 ) -> torch.Tensor:
     """One token for each of `uniforms`, by the inverse of the cumulative distribution that the filters leave."""
+    if top_p == 1 and top_k is None:
+        # Only a filter needs the tokens in order, and sorting them takes longer than a small decoder does.
+        totals = ((logits - logits.amax(-1, keepdim=True)) / temperature).exp().cumsum(-1)
+        return torch.searchsorted(totals, uniforms[..., None] * totals[..., -1:])[..., 0]
     logits, tokens = logits.topk(min(top_k or logits.shape[-1], logits.shape[-1]))
     probabilities = ((logits - logits[..., :1]) / temperature).softmax(-1)
     before = F.pad(probabilities.cumsum(-1)[..., :-1], (1, 0))

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...models.vdlm.denoiser import PromptMemory
+from ...models.vdlm.denoiser import Denoiser, PromptMemory
 from .objectives import (
     clipped_surrogate,
     clipped_value_loss,
@@ -22,8 +22,10 @@ from .rollout import Rollout, scored_steps
 Experience = dict[str, torch.Tensor]
 
 
-class Critic(NamedTuple):
-    network: Any
+class Reader(NamedTuple):
+    """A planner or a copy of one, with what it has read of a batch's prompts."""
+
+    network: Denoiser
     prompts: PromptMemory
 
 
@@ -45,12 +47,18 @@ def collect(rollout: Rollout, rewards: torch.Tensor, args: Any) -> Experience:
         "trace": rollout.masked,
         "masked": masked,
         "scored": scored,
-        "rewards": group_advantages(rewards, args.num_generations, args.scale_rewards == "group"),
+        "rewards": group_advantages(rewards, args.num_generations, args.scale_rewards),
     }
 
 
+def _means(network: Denoiser, prompts: PromptMemory, experience: Experience) -> torch.Tensor:
+    """[plans, slots, size]: each explored slot's mean, at the step that drew it."""
+    latents = replay(network, prompts, experience["actions"], experience["masked"]).latents
+    return (latents * experience["scored"][..., None]).sum(1)
+
+
 def ppo_loss(
-    experience: Experience, planner: Any, prompts: PromptMemory, critic: Critic | None, basis: torch.Tensor, args: Any
+    experience: Experience, policy: Reader, reference: Reader, critic: Reader | None, basis: torch.Tensor, args: Any
 ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
     """The loss, and figures to log.
 
@@ -59,26 +67,32 @@ def ppo_loss(
     """
     actions, masked, scored = experience["actions"], experience["masked"], experience["scored"]
     valid, explored = scored.any(2), scored.any(1)
-    means = (replay(planner, prompts, actions, masked).latents * scored[..., None]).sum(1)
+    means = _means(*policy, experience)
     old_means = experience.setdefault("old_means", means.detach())
     advantages, loss, figures = experience["rewards"][:, None], means.new_zeros(()), {}
     if critic:
         values = masked_mean(replay(critic.network, critic.prompts, actions, masked).stop_logits, scored, 2)
         old_values = experience.setdefault("old_values", values.detach())
         by_step, returns = generalized_advantages(experience["rewards"], old_values, valid, args.gamma, args.lam)
-        groups = len(prompts.bias) if args.scale_rewards == "group" else 1
+        groups = len(policy.prompts.bias) if args.scale_rewards == "group" else 1
         # With no reward to learn from, advantages would be the critic's noise, standardised to full size.
         by_step = standardized(by_step, valid & (experience["rewards"] != 0)[:, None], groups)
         advantages = (by_step[..., None] * scored).sum(1)
         loss = masked_mean(clipped_value_loss(values, old_values, returns, args.cliprange_value), valid, 1).mean()
         figures["value_loss"] = loss
 
-    with torch.autocast(means.device.type, enabled=False):
-        actions, means, old_means = actions @ basis, means @ basis, old_means @ basis
-    sigmas = torch.where(explored, experience["sigmas"], 1)
-    log_ratios = gaussian_log_ratio(actions, means, old_means, sigmas)
-    surrogate, clipped = clipped_surrogate(log_ratios, advantages, args.epsilon)
-    kl = gaussian_kl(means, old_means, sigmas)
-    loss = loss - masked_mean(surrogate - args.beta * kl, explored, 1).mean()
-    per_slot = {"kl": kl, "clip_fraction": clipped.float(), "ratio": log_ratios.exp()}
+    def along_basis(latents: torch.Tensor) -> torch.Tensor:
+        with torch.autocast(latents.device.type, enabled=False):
+            return latents @ basis
+
+    sigmas, means = torch.where(explored, experience["sigmas"], 1), along_basis(means)
+    log_ratios = gaussian_log_ratio(along_basis(actions), means, along_basis(old_means), sigmas)
+    objective, clipped = clipped_surrogate(log_ratios, advantages, args.epsilon)
+    per_slot = {"clip_fraction": clipped.float(), "ratio": log_ratios.exp()}
+    if args.beta:
+        with torch.no_grad():
+            reference_means = _means(*reference, experience)
+        per_slot["kl"] = gaussian_kl(means, along_basis(reference_means), sigmas)
+        objective = objective - args.beta * per_slot["kl"]
+    loss = loss - masked_mean(objective, explored, 1).mean()
     return loss, figures | {name: masked_mean(figure, explored) for name, figure in per_slot.items()}

@@ -1,4 +1,4 @@
-"""PPO for Gaussian actions, as functions on tensors."""
+"""PPO, as functions on tensors."""
 
 import torch
 
@@ -15,6 +15,12 @@ def gaussian_log_ratio(
 
 def gaussian_kl(means: torch.Tensor, old_means: torch.Tensor, sigmas: torch.Tensor) -> torch.Tensor:
     return (means - old_means).square().sum(-1) / (2 * sigmas.square())
+
+
+def sampled_kl(log_probabilities: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
+    """Schulman's estimate of KL(π ‖ reference) from one sample of π, as in TRL. It is unbiased and never negative."""
+    log_ratios = (reference - log_probabilities).clamp(max=MAX_LOG_RATIO)
+    return log_ratios.expm1() - log_ratios
 
 
 def clipped_surrogate(
@@ -67,11 +73,14 @@ def standardized(values: torch.Tensor, mask: torch.Tensor, groups: int) -> torch
     return torch.where(deviation > 1e-6, centred / deviation, 0).view(values.shape)
 
 
-def group_advantages(rewards: torch.Tensor, group_size: int, scale_by_group: bool) -> torch.Tensor:
-    """Each reward less its prompt's mean, over its group's or the batch's deviation. 0 for one that is not finite."""
-    if scale_by_group:
+def group_advantages(rewards: torch.Tensor, group_size: int, scale: str) -> torch.Tensor:
+    """Each reward less its prompt's mean, over the deviation of its "group", of the "batch" or of "none".
+
+    A reward that is not finite gets 0.
+    """
+    if scale == "group":
         return standardized(rewards, rewards.isfinite(), len(rewards) // group_size)
     grouped = rewards.view(-1, group_size)
-    if group_size > 1:
-        grouped = _centred(grouped, grouped.isfinite())
-    return standardized(grouped.flatten(), rewards.isfinite(), 1)
+    grouped = grouped if group_size > 1 else grouped.T
+    centred = _centred(grouped, grouped.isfinite()).flatten()
+    return centred if scale == "none" else standardized(centred, rewards.isfinite(), 1)

@@ -1,6 +1,6 @@
 """Plans sampled with Gaussian noise, by the sampler that `generate` uses."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any, NamedTuple, Self
 
@@ -35,6 +35,9 @@ class Exploration:
         basis = key.directions(directions) if key and directions else torch.eye(size, device=encoder.device)
         scale = 1.0 if encoder.projection else float(encoder.probe.square().mean().sqrt())
         return cls(scale * args.sigma, scale * args.final_sigma, basis, args.explore == "last", args.antithetic)
+
+    def widened(self, factor: float) -> Self:
+        return replace(self, first_sigma=factor * self.first_sigma, last_sigma=factor * self.last_sigma)
 
     def noise(self, draws: RowDraws, group_size: int, slots: int) -> torch.Tensor:
         """[plans, slots, size] unit noise. Antithetic plans come in pairs of opposite sign."""

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import math
+import pkgutil
 import reprlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -25,16 +26,29 @@ def reads_text(function: RewardFunction) -> bool:
     return callable(function) and "latents" not in inspect.signature(function).parameters
 
 
+def _resolved(function: object) -> RewardFunction:
+    if function == ANSWER_REWARD:
+        return ANSWER_REWARD
+    kinds = f"Each of `reward_funcs` must be a function, an import path such as my_module.reward, or {ANSWER_REWARD!r}"
+    try:
+        found = pkgutil.resolve_name(function) if isinstance(function, str) else function
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"Could not import {function!r} ({error}). {kinds}.") from error
+    if not callable(found):
+        raise ValueError(f"{kinds}, but one is {function!r}.")
+    return found
+
+
 class Rewards:
     """A weighted sum, as in TRL. `None` or NaN means that a function does not apply to that plan."""
 
     def __init__(self, functions: RewardFunction | Sequence[RewardFunction] | None, args: Any, model: Any) -> None:
         functions = ANSWER_REWARD if functions is None else functions
-        self.functions: list[Any] = list(functions) if isinstance(functions, list | tuple) else [functions]
+        self.functions = [_resolved(f) for f in (functions if isinstance(functions, list | tuple) else [functions])]
         self.weights = args.reward_weights or [1.0] * len(self.functions)
         self.args, self.model, self.threshold = args, model, args.reward_threshold
-        if not self.functions or any(f != ANSWER_REWARD and not callable(f) for f in self.functions):
-            raise ValueError(f"Each of `reward_funcs` must be a function, or {ANSWER_REWARD!r} for the built-in one.")
+        if not self.functions:
+            raise ValueError(f"`reward_funcs` is empty. Give a function, or {ANSWER_REWARD!r} for the built-in one.")
         if len(self.weights) != len(self.functions):
             raise ValueError(f"There are {len(self.functions)} rewards but {len(self.weights)} `reward_weights`.")
         self.uses_answers, self.uses_text = ANSWER_REWARD in self.functions, any(map(reads_text, self.functions))
@@ -42,13 +56,24 @@ class Rewards:
             raise ValueError("A reward on text needs a planner with a renderer. Attach one, or reward `latents`.")
 
     def __call__(
-        self, plan: Plan, data: AnsweredPrompts, key: AnswerKey | None, rows: list[int], **extras: Any
+        self,
+        plan: Plan,
+        spans: list[list[str]] | None,
+        data: AnsweredPrompts,
+        key: AnswerKey | None,
+        rows: list[int],
+        **extras: Any,
     ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        """What to maximise for each plan, NaN if nothing applies; and each function's own rewards, to report."""
+        """What to maximise for each plan, NaN if nothing applies; and each function's own rewards, to report.
+
+        `spans` are the plans' texts, if they have been written already.
+        """
         inputs = extras | data.columns_of(rows) | {"latents": plan.latents, "span_mask": plan.span_mask}
-        rendered = (
-            self._render(plan, [data.prompts[row] for row in rows], data.conversational) if self.uses_text else {}
-        )
+        rendered = {}
+        if self.uses_text:
+            prompts = [data.prompts[row] for row in rows]
+            spans = spans or self.model.render(prompts, plan.latents.detach(), plan.span_mask)
+            rendered = self._completions(plan, spans, data.conversational)
         objectives, reported = [], {}
         for number, function in enumerate(self.functions):
             if isinstance(function, str):
@@ -69,9 +94,8 @@ class Rewards:
         total = (torch.where(applies, stacked, 0) * stacked.new_tensor(self.weights)).sum(1)
         return torch.where(applies.any(1), total, torch.nan)
 
-    def _render(self, plan: Plan, prompts: list[str], as_messages: bool) -> dict[str, Any]:
+    def _completions(self, plan: Plan, steps: list[list[str]], as_messages: bool) -> dict[str, Any]:
         model = self.model
-        steps = model.render(prompts, plan.latents.detach(), plan.span_mask)
         texts = joined(steps, plan.separators, model.config.separators)
         ids = model.renderer.tokenizer(texts, verbose=False).input_ids
         completions = [[{"role": "assistant", "content": text}] for text in texts] if as_messages else texts

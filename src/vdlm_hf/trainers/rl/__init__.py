@@ -1,1 +1,0 @@
-"""The parts of latent TraceRL: rollouts, objectives and rewards."""

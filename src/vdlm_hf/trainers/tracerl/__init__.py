@@ -1,0 +1,1 @@
+"""Post-training from rewards: the trainer, its three estimators, and what they share."""
