@@ -2,8 +2,7 @@
 
 import pytest
 import tiny
-
-from vdlm_hf import PlannerTrainer
+import torch
 
 PAIRS = [("✅", "❌"), ("猫", "狗"), ("5 mW", "5 MW")]
 
@@ -54,10 +53,15 @@ def test_a_length_that_depends_on_what_the_planner_cannot_see_is_refused(build):
         build("planner", rows=in_prompts(PAIRS[0], ("It is red.", "It is blue.\nIt is a hat.")))
 
 
-@pytest.mark.parametrize("stage", ["planner", "renderer"])
-def test_a_space_that_was_fitted_to_two_spans_takes_only_data_like_them(build, stage):
-    few = in_prompts(("yes", "no"))
+def test_a_space_that_was_fitted_to_two_spans_makes_room_for_new_ones_and_keeps_the_old(build):
+    few, old = in_prompts(("yes", "no")), ["It is red.", "It is blue."]
     start = build("planner", rows=few, latent_size=8).model
-    with pytest.raises(ValueError, match=r"fitted to very few spans.*Start a new model"):
-        build(stage, start)
-    assert isinstance(build("planner", start, few), PlannerTrainer)
+    encoder, before, first = start.encoder, start.encoder(old), start.encoder.config.fingerprint
+    build("planner", start, few)
+    assert encoder.config.fingerprint == first
+    build("planner", start)
+    spans = list({line.strip() for row in tiny.colour_rows() for line in row["completion"].splitlines()})
+    torch.testing.assert_close(encoder(old), before, atol=1e-3, rtol=0)
+    assert encoder.config.fingerprint != first
+    # Whitened: the new spans use every new direction alike.
+    torch.testing.assert_close(encoder(spans)[:, 1:].square().mean(0).cpu(), torch.ones(7), atol=1e-2, rtol=0)

@@ -143,11 +143,11 @@ def test_a_reward_is_found_by_its_import_path(build, model):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"estimator": "spans", "sigma": 0.5}, "spans has no use for `sigma`"),
-        ({"estimator": "ppo", "temperature": 1.0}, "ppo has no use for `temperature`"),
-        ({"estimator": "pathwise", "epsilon": 0.1}, "pathwise has no use for `epsilon`"),
-        ({"estimator": "ppo", "gamma": 0.9}, "`gamma` belongs to the value network"),
-        ({"sft_weight": 2.0}, "needs worked solutions"),
+        ({"estimator": "spans", "sigma": 0.5}, "`sigma` would have no effect, since the estimator is spans"),
+        ({"estimator": "ppo", "temperature": 1.0}, "`temperature` would have no effect"),
+        ({"estimator": "pathwise", "epsilon": 0.1}, "`epsilon` would have no effect"),
+        ({"estimator": "ppo", "gamma": 0.9}, "`use_value_network` is off"),
+        ({"sft_weight": 2.0}, "no `sft_dataset`"),
     ],
 )
 def test_an_option_that_the_estimator_would_ignore_is_refused(build, model, settings, message):

@@ -1,12 +1,13 @@
 """Training arguments that every trainer shares."""
 
 import os
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
 import torch
 from transformers import TrainingArguments
 
 from ..models.hardware import default_device, has_fast_bf16
+from ..options import refuse_unused
 
 # Arguments that only the stock loss or a stock language model gives an effect to.
 WITHOUT_EFFECT = ("label_smoothing_factor", "neftune_noise_alpha", "use_liger_kernel", "label_names")
@@ -24,10 +25,7 @@ class StageArguments(TrainingArguments):
     )
 
     def refuse(self, *names: str) -> None:
-        """Raise if any of these is not at its default, since it would have no effect."""
-        for option in fields(self):
-            if option.name in names and getattr(self, option.name) not in (option.default, None):
-                raise ValueError(f"`{option.name}` has no effect on this model's training. Leave it out.")
+        refuse_unused(self, names, "this model's training does not use it")
 
     def __post_init__(self) -> None:
         self.refuse(*WITHOUT_EFFECT)

@@ -1,19 +1,14 @@
-"""Find, before training, what a model's encoder or latent space cannot tell apart in the data."""
+"""Find, before training, what a model's encoder cannot tell apart in the data."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-import torch
-
-from ..data.cache import Encoding
 from ..data.examples import Example, distinct_spans
 from ..models.encoder import SpanEncoder
 from ..models.encoder.tokenization import excerpt
 
 # Real data has a few rows that differ by a slip of case or spacing. More than this share is a pattern.
 TOLERATED_SHARE = 0.02
-# A latent space must keep this share of the variance that one fitted to the spans would keep.
-KEPT_SHARE, SPANS_FOR_VARIANCE = 0.6, 2048
 OTHER_ENCODER = "choose an --encoder that reads them apart"
 IN_CONTEXT = f"Let the renderer read the text itself, with --renderer_context true, or {OTHER_ENCODER}."
 
@@ -83,22 +78,3 @@ def require_visible_text(examples: Sequence[Example], encoder: SpanEncoder) -> N
     )
     alike = max(spans, key=lambda group: counts[group[1]], default=unknown)
     _require_few(lost, examples, alike, "so they have one latent", IN_CONTEXT)
-
-
-def require_room(spans: Sequence[str], encoder: SpanEncoder, cache: Encoding) -> None:
-    """Refuse a latent space that was fitted to too few spans, unless these are much like them."""
-    if encoder.projection is None:
-        return
-    scales = encoder.projection.matrix.float().cpu().norm(dim=0)
-    # The directions that the first data did not use come last, and all got one scale.
-    if scales.isclose(scales[-1], rtol=1e-4).float().mean() < 0.5:
-        return
-    embeddings = cache.spans(spans).stack(range(0, len(spans), len(spans) // SPANS_FOR_VARIANCE + 1)).float().cpu()
-    centred = embeddings - embeddings.mean(0)
-    kept = (centred @ (encoder.projection.matrix.float().cpu() / scales)).square().sum()
-    best = torch.linalg.svdvals(centred)[: len(scales)].square().sum()
-    if kept < best * KEPT_SHARE:
-        raise ValueError(
-            f"The model to continue from has a latent space that was fitted to very few spans. It keeps only "
-            f"{float(kept / best):.0%} of what a new one would keep of this data. Start a new model."
-        )

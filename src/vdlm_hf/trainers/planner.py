@@ -19,7 +19,7 @@ from ..models.vdlm.losses import draw_masks
 from ..models.vec2text import Vec2TextCorrector
 from ..models.with_encoder import ModelWithEncoder
 from ..options import given
-from .blindness import count_indistinguishable, require_room, require_visible_lengths
+from .blindness import count_indistinguishable, require_visible_lengths
 from .latent import LatentTrainer
 from .latent_arguments import LatentArguments
 from .options import PlannerOptions
@@ -28,6 +28,7 @@ from .starting import (
     damped_occurrences,
     fit_latent_space,
     load_if_ours,
+    make_room_for,
     new_encoder,
     refuse_another_encoder,
     refuse_conflicts,
@@ -154,7 +155,7 @@ def _planner_for(
     examples = list(fit_to_slots(examples, slots, args.seed, encoder))
     spans = distinct_spans(examples)
     require_visible_lengths(examples, encoder)
-    require_room(spans, encoder, args.cache_for(encoder))
+    make_room_for(spans, encoder, args.cache_for(encoder))
 
     model = start
     if not continuing:

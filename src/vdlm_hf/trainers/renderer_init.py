@@ -8,10 +8,17 @@ from ..models.vdlm import VDLMForLatentDiffusion
 from ..models.vec2text import Vec2TextCorrector
 from ..models.with_encoder import ModelWithEncoder
 from ..options import given
-from .blindness import require_room, require_visible_text
+from .blindness import require_visible_text
 from .renderer_arguments import RendererTrainingArguments
 from .sizing import renderer_shape
-from .starting import damped_occurrences, fit_latent_space, new_encoder, refuse_another_encoder, refuse_conflicts
+from .starting import (
+    damped_occurrences,
+    fit_latent_space,
+    make_room_for,
+    new_encoder,
+    refuse_another_encoder,
+    refuse_conflicts,
+)
 
 # With fewer rows than this, a renderer that reads its context sees each often enough to learn it by heart.
 FEW_ROWS, DROPOUT = 5000, 0.1
@@ -38,8 +45,8 @@ def renderer_for(
     if not isinstance(start, ModelWithEncoder):
         fit_latent_space(encoder, args.cache_for(encoder).spans(spans), damped_occurrences(examples), args.latent_size)
     in_context = _reads_context(renderer, isinstance(start, VDLMForLatentDiffusion), args)
-    if isinstance(start, ModelWithEncoder):
-        require_room(spans, encoder, args.cache_for(encoder))
+    if isinstance(start, Vec2TextCorrector):
+        make_room_for(spans, encoder, args.cache_for(encoder))
     if isinstance(start, VDLMForLatentDiffusion) and not in_context:
         require_visible_text(examples, encoder)
     if renderer is None and not backbone:

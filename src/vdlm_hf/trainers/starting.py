@@ -10,7 +10,7 @@ from typing import Any
 from transformers import AutoConfig, AutoModel
 from transformers.utils import find_adapter_config_file
 
-from ..data.cache import CachedRows
+from ..data.cache import CachedRows, Encoding
 from ..data.examples import Example
 from ..models.encoder import DEFAULT_ENCODER, SpanEncoder
 from ..models.loading import load_config
@@ -47,7 +47,8 @@ def is_as_saved(model: Any) -> bool:
     saved = AutoConfig.from_pretrained(model.name_or_path, trust_remote_code=False)
     sizes = [getattr(getattr(c, "corrector_config", None), "vocab_size", None) for c in (saved, model.config)]
     same = (getattr(saved, name, None) == getattr(model.config, name, None) for name in GROWING_SETTINGS)
-    return sizes[0] == sizes[1] and all(same)
+    has_same_space = saved.encoder_config.fingerprint == model.encoder.config.fingerprint
+    return sizes[0] == sizes[1] and has_same_space and all(same)
 
 
 def new_encoder(options: EncoderOptions, source: str | None = None) -> SpanEncoder:
@@ -104,3 +105,8 @@ def damped_occurrences(examples: Iterable[Example]) -> list[int]:
 def fit_latent_space(encoder: SpanEncoder, embeddings: CachedRows, occurrences: list[int], size: int | None) -> None:
     chunks = (embeddings.stack(occurrences[i : i + FIT_CHUNK]) for i in range(0, len(occurrences), FIT_CHUNK))
     encoder.fit_projection(chunks, size or None)
+
+
+def make_room_for(spans: list[str], encoder: SpanEncoder, cache: Encoding) -> None:
+    if encoder.projection is not None:
+        encoder.make_room(cache.spans(spans).stack(range(0, len(spans), len(spans) // FIT_CHUNK + 1)))

@@ -27,7 +27,7 @@ from .backbone import (
 from .configuration import SpanEncoderConfig
 from .packing import use_frozen_linears
 from .pooling import POOLINGS, build_head, head_size, pool
-from .projection import Projection, fit_whitening
+from .projection import Projection, fit_whitening, with_spare_directions_fitted
 from .recipe import Recipe, read_recipe
 from .token_latents import TokenLatents
 from .tokenization import WindowTokenizer, require_texts
@@ -287,6 +287,14 @@ class SpanEncoder(LibraryModel):
             self.projection = Projection(config.embedding_size, config.latent_size).to(self.device)
             self.projection.load_state_dict({"mean": mean, "matrix": matrix})
             config.fingerprint = fingerprint(config.backbone_fingerprint, [mean, matrix])
+
+    def make_room(self, embeddings: torch.Tensor) -> None:
+        """If the projection was fitted to few texts, give the directions that those left unused to these."""
+        projection, config = self.projection, self.config
+        if projection is not None and (matrix := with_spare_directions_fitted(projection, embeddings)) is not None:
+            projection.matrix.copy_(matrix)
+            config.fingerprint = fingerprint(config.backbone_fingerprint, [projection.mean.cpu(), matrix])
+            self._token_latents = TokenLatents()
 
 
 def _forget_token_latents(encoder: SpanEncoder, _: object) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...options import given, option
+from ...options import given, option, refuse_unused
 from ..latent_arguments import LatentArguments
 from ..options import MaskingOptions
 from ..sizing import REFERENCE_BATCH_SIZE
@@ -109,12 +109,9 @@ class LatentTraceRLTrainingArguments(MaskingOptions, LatentArguments):
                 "The pathwise estimator needs rewards with gradients, and one has none. Use estimator spans or ppo."
             )
         foreign = {"pathwise": (*ppo_options, "temperature"), "ppo": ("temperature",), "spans": GAUSSIAN_OPTIONS}
-        if unused := self.changed(*foreign[self.estimator]):
-            raise ValueError(f"The estimator {self.estimator} has no use for `{unused[0]}`. Leave one of them out.")
-        if not self.use_value_network and (unused := self.changed(*VALUE_OPTIONS)):
-            raise ValueError(f"`{unused[0]}` belongs to the value network. Set `use_value_network`, or leave it out.")
-        if not has_supervised_data and (unused := self.changed("sft_weight")):
-            raise ValueError("`sft_weight` needs worked solutions. Give `sft_dataset`, or leave it out.")
+        refuse_unused(self, foreign[self.estimator], f"the estimator is {self.estimator}")
+        refuse_unused(self, () if self.use_value_network else VALUE_OPTIONS, "`use_value_network` is off")
+        refuse_unused(self, () if has_supervised_data else ["sft_weight"], "there is no `sft_dataset`")
         self.widest_exploration = 1.0
         if ppo and not given(self, "sigma", "final_sigma"):
             self.widest_exploration = MOST_SIGMA / LEAST_SIGMA

@@ -25,7 +25,7 @@ class WorkedSolutions:
     def __init__(
         self, model: VDLMForLatentDiffusion, rows: Any, args: LatentTraceRLTrainingArguments, with_renderer: bool
     ) -> None:
-        examples, cache = read_plans(rows, model.config, args.seed), args.cache_for(model.encoder)
+        examples, cache = read_plans(rows, model, args.seed), args.cache_for(model.encoder)
         self.model, self.args, self.plans = model, args, EncodedPlans(examples, model, cache)
         self.texts = texts = EncodedPlansInContext(examples, model.renderer, model, cache) if with_renderer else None
         if texts is not None:
