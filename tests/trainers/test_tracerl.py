@@ -130,7 +130,7 @@ def test_ratios_are_one_before_an_update_and_move_after_it(build, model, shrink)
     trainer = build("rl", model, SHIFTED, shrink=shrink, use_value_network=True, **settings, **TEMPLATE)
     trainer.train()
     first, second = trainer.state.log_history[:2]
-    assert (first["ratio"], first["kl"], first["clip_fraction"]) == (1, 0, 0)
+    assert (first["ratio"], first["kl"], first["clip_fraction"]) == pytest.approx((1, 0, 0), abs=1e-9)
     assert second["kl"] > 0 and second["ratio"] != 1 and second["value_loss"] != first["value_loss"]
 
 
