@@ -6,4 +6,5 @@ exploration_directions: 0
 antithetic: false
 use_value_network: true
 scale_rewards: batch
+beta: 0.01
 encoder_dtype: bfloat16

@@ -14,10 +14,11 @@ import torch
 from ...data.encoded import AnsweredPrompts
 from ...models.vdlm.outputs import joined
 from ...models.vdlm.sampling import Plan
+from ...options import refuse_unused
 from .answers import AnswerKey
 from .rollout import last_slot
 
-ANSWER_REWARD = "answer"
+ANSWER_REWARD, ANSWER_OPTIONS = "answer", ("answer_template", "reward_threshold", "dense_reward")
 RewardFunction = Callable[..., Any] | str
 
 
@@ -52,6 +53,7 @@ class Rewards:
         if len(self.weights) != len(self.functions):
             raise ValueError(f"There are {len(self.functions)} rewards but {len(self.weights)} `reward_weights`.")
         self.uses_answers, self.uses_text = ANSWER_REWARD in self.functions, any(map(reads_text, self.functions))
+        refuse_unused(args, () if self.uses_answers else ANSWER_OPTIONS, "no reward is the built-in one")
         if self.uses_text and model.renderer is None:
             raise ValueError("A reward on text needs a planner with a renderer. Attach one, or reward `latents`.")
 
