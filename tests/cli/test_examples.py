@@ -187,3 +187,13 @@ def test_a_script_saves_before_it_evaluates_and_counts_overlap(flags, tmp_path, 
     with pytest.raises(ZeroDivisionError):
         run_here(flags("planner", "failed", eval_dataset_name=rows_file))
     torch.testing.assert_close(weights(tmp_path / "failed"), weights(tmp_path / "scored"), atol=0, rtol=0)
+
+
+def test_a_reward_is_imported_from_the_working_directory(flags, tmp_path, monkeypatch, rows_file):
+    (tmp_path / "own_rewards.py").write_text("def length(completions):\n    return list(map(len, completions))\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", list(sys.path))
+    settings = {"reward_funcs": "own_rewards.length", "use_value_network": False, "num_generations": 2}
+    run_here(flags("tracerl", "out", eval_dataset_name=rows_file, **settings))
+    mean = sum(len(row["completion"]) for row in tiny.colour_rows()) / 96
+    assert json.loads((tmp_path / "out" / "eval_results.json").read_text())["eval_reward"] == pytest.approx(mean, 0.05)
