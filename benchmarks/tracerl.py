@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+import yaml
 from training import QUIET, timed_training
 from transformers import AutoModel
 
@@ -24,7 +25,15 @@ from vdlm_hf.evaluation.scoring import prompted_problems, score
 from vdlm_hf.recipes.vdlm import VDLMRecipe
 from vdlm_hf.recipes.vdlm_options import VDLMOptions
 
+
+def ends_in_the_answer(completions, answer):
+    return [text.endswith(right) for text, right in zip(completions, answer, strict=True)]
+
+
+PAPER = yaml.safe_load((Path(__file__).parents[1] / "examples/configs/paper_tracerl.yaml").read_text())
 RL_ARMS = {
+    "checker": {"rewards": ends_in_the_answer},
+    "paper": PAPER | {"encoder_dtype": "auto"},
     "pathwise": {},
     "pathwise_sft": {"mix": True},
     "ppo": {"estimator": "ppo"},
@@ -64,7 +73,7 @@ class Experiment:
         self.development = [row for row in data["train"] if row["prompt"] not in seen][:DEVELOPMENT_ROWS]
         self.test = [row for row in self.test if row["prompt"] not in seen]
         self.encoder, self.seed, self.folder = options.encoder, seed, options.work / f"seed-{seed}"
-        self.ppo_steps = options.ppo_steps
+        self.ppo_steps, self.default_model = options.ppo_steps, options.default_model
         self.folder.mkdir(parents=True, exist_ok=True)
         self.start = str(self.folder / "start")
 
@@ -87,14 +96,10 @@ class Experiment:
         unused = self.folder / "unused.jsonl"
         unused.write_text(json.dumps(self.solved[0]))
         files = {"dataset_name": str(solved), "eval_dataset_name": str(unused), "output_dir": self.start}
-        settings = {"planner_steps": 400, "renderer_steps": 300, "rl_steps": 0}
         # A renderer that learnt this planner's guesses would hide some of its errors.
-        settings |= {"guess_share": 0}
-        VDLMRecipe(
-            VDLMOptions(
-                **files, **settings, encoder=self.encoder, seed=self.seed, use_cpu=True, renderer_context=False
-            )
-        ).run()
+        paper = {"planner_steps": 400, "renderer_steps": 300, "renderer_context": False, "guess_share": 0}
+        settings = {"encoder": self.encoder, "seed": self.seed, "use_cpu": True, "rl_steps": 0}
+        VDLMRecipe(VDLMOptions(**files, **settings, **({} if self.default_model else paper))).run()
         model = AutoModel.from_pretrained(self.start)
         return self.scores(model)
 
@@ -103,11 +108,13 @@ class Experiment:
         return LatentTraceRLTrainer(self.start, rewards, args, self.answered, sft_dataset=self.solved if mix else None)
 
     def post_train(self, arm):
-        steps = {"max_steps": self.ppo_steps} if arm.startswith("ppo") else {}
+        steps = {"max_steps": self.ppo_steps} if not arm.startswith("pathwise") else {}
         trainer = self.rl_trainer(**RL_ARMS[arm], **steps)
         seconds = timed_training(trainer)
-        agreement = 100 * trainer.evaluate(self.test)["eval_reward_agreement"]
-        return {"seconds": seconds, **self.scores(trainer.model), "agreement": agreement}
+        result = {"seconds": seconds, "steps": trainer.state.global_step, **self.scores(trainer.model)}
+        if trainer.rewards.uses_answers:
+            result["agreement"] = 100 * trainer.evaluate(self.test)["eval_reward_agreement"]
+        return result
 
     def trial(self, name):
         self.result("start")
@@ -146,10 +153,11 @@ def main():
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--babi", type=Path)
     parser.add_argument("--solved", type=int, default=1000, help="worked solutions for the starting planner")
-    parser.add_argument("--ppo_steps", type=int, default=-1, help="default: the trainer's")
+    parser.add_argument("--ppo_steps", type=int, default=-1, help="for all but the pathwise arms; default: the trainer's")
+    parser.add_argument("--default_model", action="store_true", help="start from vdlm train's defaults")
     parser.add_argument("--encoder")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
-    parser.add_argument("--arms", nargs="+", choices=[*ARMS, *TRIALS], default=ARMS)
+    parser.add_argument("--arms", nargs="+", choices=[*ARMS, "checker", "paper", *TRIALS], default=ARMS)
     parser.add_argument("--trials", dest="arms", action="store_const", const=list(TRIALS), help="try PPO's options")
     options = parser.parse_args()
     experiments = [Experiment(options, seed) for seed in options.seeds]

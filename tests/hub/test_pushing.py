@@ -181,3 +181,10 @@ def test_an_adapter_refers_to_a_base_on_the_hub(hub, scored, tmp_path, capsys):
     del hub.repos["me/base"]
     with pytest.raises(ValueError, match="neither a folder here nor on the Hub"):
         push_folder(tmp_path / "adapter", REPO)
+
+
+def test_a_config_is_not_pushed_without_its_model(model, hub, tmp_path):
+    with pytest.raises(ValueError, match="with its weights"):
+        model.config.push_to_hub("me/model", private=True)
+    with pytest.raises(ValueError, match="with its weights"):
+        model.config.save_pretrained(tmp_path, push_to_hub=True)

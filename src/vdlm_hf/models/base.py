@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import count
 from os import PathLike
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 from transformers import CONFIG_MAPPING, MODEL_MAPPING, PreTrainedConfig, PreTrainedModel
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME
@@ -44,11 +44,17 @@ class VersionedConfig(PreTrainedConfig):
 
     def save_pretrained(self, save_directory: str | PathLike, *args: Any, **kwargs: Any) -> None:
         """Also write a shim, with which a process that never imported this package can load the checkpoint."""
+        if any(args) or kwargs.get("push_to_hub"):
+            self.push_to_hub()
         config_class = CONFIG_MAPPING[self.model_type]
         names = {"AutoConfig": config_class.__name__, "AutoModel": MODEL_MAPPING[config_class].__name__}
         self.auto_map = {auto_class: f"{SHIM_MODULE}.{name}" for auto_class, name in names.items()}
         super().save_pretrained(save_directory, *args, **kwargs)
         Path(save_directory, SHIM_NAME).write_text(SHIM.format(*names.values()), encoding="utf-8")
+
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> NoReturn:
+        # The stock method ignores `private` for an existing repository, and would upload an encoder's local path.
+        raise ValueError("A config is uploaded with its weights. Call the model's `push_to_hub`, or run vdlm push.")
 
     @classmethod
     def register_for_auto_class(cls, auto_class: Any = None) -> None:

@@ -71,7 +71,7 @@ class GenerationSettings(GenerationConfig):
         value = getattr(self, name)
         if not isinstance(value, Integral) or value < minimum:
             raise ValueError(f"`{name}` must be a whole number of at least {minimum}, but is {value!r}.")
-        if value > maximum:
+        if int(value) > maximum:
             raise ValueError(f"`{name}` is {value}, which is over the limit of {maximum}. Lower it.")
 
     def to_dict(self) -> dict[str, Any]:

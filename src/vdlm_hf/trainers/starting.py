@@ -76,6 +76,8 @@ def refuse_conflicts(options: object, actual: dict[str, Any]) -> None:
 
 def refuse_another_encoder(options: EncoderOptions, encoder: SpanEncoder) -> None:
     config = encoder.config
+    fitted = {"latent_size": config.latent_size or 0} if config.fingerprint else {}
+    refuse_conflicts(options, {"pooling": config.pooling, "store_encoder": config.stored, **fitted})
     source = options.encoder or config.source
     named_another = source != config.source or options.encoder_revision not in (None, config.revision)
     if named_another and new_encoder(options, source).config.backbone_fingerprint != config.backbone_fingerprint:
@@ -83,8 +85,6 @@ def refuse_another_encoder(options: EncoderOptions, encoder: SpanEncoder) -> Non
             f"The model to continue from was made for another encoder ({config.source or 'a local one'}) than "
             f"{source}. Leave `encoder` and `encoder_revision` out, or start a new model."
         )
-    fitted = {"latent_size": config.latent_size or 0} if config.fingerprint else {}
-    refuse_conflicts(options, {"pooling": config.pooling, "store_encoder": config.stored, **fitted})
 
 
 def span_bounds(options: EncoderOptions, config: Any) -> tuple[int, int]:
