@@ -153,7 +153,7 @@ def main():
     parser.add_argument("--work", type=Path, required=True)
     parser.add_argument("--babi", type=Path)
     parser.add_argument("--solved", type=int, default=1000, help="worked solutions for the starting planner")
-    parser.add_argument("--ppo_steps", type=int, default=-1, help="for all but the pathwise arms; default: the trainer's")
+    parser.add_argument("--ppo_steps", type=int, default=-1, help="for all but pathwise; default: the trainer's")
     parser.add_argument("--default_model", action="store_true", help="start from vdlm train's defaults")
     parser.add_argument("--encoder")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])

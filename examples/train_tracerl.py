@@ -6,9 +6,9 @@ accelerate launch examples/train_tracerl.py --model_name_or_path runs/countdown 
     --reward_funcs vdlm_hf.rewards.countdown_reward --output_dir runs/countdown-rl
 """
 
-import os
 import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from vdlm_hf import LatentTraceRLTrainer, LatentTraceRLTrainingArguments
 from vdlm_hf.cli.scripts import ScriptOptions, parse_script_options, train_and_save
@@ -25,7 +25,7 @@ class TraceRLScriptOptions(ScriptOptions):
 if __name__ == "__main__":
     script, args = parse_script_options(TraceRLScriptOptions, LatentTraceRLTrainingArguments)
     # A reward's module may lie in the working directory, as in TRL's scripts.
-    sys.path.append(os.getcwd())
+    sys.path.append(str(Path.cwd()))
     train_rows, eval_rows = script.datasets(optional=("completion", "steps"))
     solutions = None
     if script.sft_dataset_name:

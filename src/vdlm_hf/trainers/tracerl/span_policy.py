@@ -16,8 +16,7 @@ from ...models.vec2text.context import TOKENS_PER_SLOT, SpanTokens
 from ...models.vec2text.embedding import HypothesisEmbedder
 from .arguments import LatentTraceRLTrainingArguments
 from .objectives import clipped_surrogate, masked_mean, sampled_kl
-
-Experience = dict[str, torch.Tensor]
+from .ppo import Experience
 
 
 class TextRollout(NamedTuple):

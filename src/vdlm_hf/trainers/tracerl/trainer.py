@@ -23,8 +23,6 @@ from ...models.batching import IGNORED
 from ...models.draws import RowDraws
 from ...models.generation import evaluation_mode
 from ...models.vdlm import VDLMForLatentDiffusion
-from ...models.vdlm.denoiser import PromptMemory, PromptStates, SlotPrediction
-from ...models.vdlm.likelihood import PlanLikelihood
 from ...models.vdlm.sampling import Plan
 from ..latent import LatentTrainer
 from ..muon import parameter_groups
@@ -32,23 +30,18 @@ from ..renderer import SCRATCH_RATE_FACTORS
 from ..starting import load_if_ours, refuse_another_encoder, refuse_conflicts
 from .answers import AnswerKey
 from .arguments import LatentTraceRLTrainingArguments
-from .holding import drift_losses, ends_wrongly, random_step
-from .objectives import gaussian_kl, group_advantages, masked_mean
-from .ppo import Experience, Reader, collect, new_value_network, ppo_loss
-from .replay import replay
+from .estimators import ESTIMATORS, Prompts
+from .ppo import Experience, new_value_network
 from .rewards import ANSWER_REWARD, RewardFunction, Rewards
-from .rollout import Exploration, Rollout, last_slot, roll_out
-from .signal import SearchState, SignalSearch, has_equal_rewards
+from .rollout import Exploration, last_slot, roll_out
+from .signal import SearchState, SignalSearch
 from .solutions import WorkedSolutions
-from .span_policy import TextSampler, collect_texts, span_policy_loss
+from .span_policy import TextSampler
 from .trust import TrustSearch
 
 CALIBRATION_SHARE, MOST_CALIBRATION_PROMPTS = 0.1, 256
 # Of a supervised run's default length: a step costs about three times as much.
 STEP_SHARE = 0.35
-OTHER_OUTPUTS_WEIGHT = 0.3
-# The surrogate's gradient grows as 1/σ. Scaled by this and σ, it weighs about as much as the pathwise one.
-PPO_SCALE = 0.1
 # Rates under Muon and under AdamW, times the planner's width.
 RATES, SPANS_RATES = (0.3, 0.1), (0.1, 0.03)
 PRETRAINED_RENDERER_FACTOR = 0.1
@@ -98,7 +91,9 @@ class LatentTraceRLTrainer(LatentTrainer):
         has_use_for_renderer = samples_text or (sft_dataset is not None and planner.renders_in_context)
         # An adapter leaves the renderer as it is.
         self.trains_renderer = has_use_for_renderer and peft_config is None
-        self.supervised = sft_dataset is not None and WorkedSolutions(planner, sft_dataset, args, self.trains_renderer)
+        self.supervised = None
+        if sft_dataset is not None:
+            self.supervised = WorkedSolutions(planner, sft_dataset, args, self.trains_renderer)
         self.reference = copy.deepcopy(planner.planner).requires_grad_(False).eval()
         self.reference_model = _with_frozen_copies(planner, self.reference) if samples_text and args.beta else None
         self.sample_texts = TextSampler(planner)
@@ -116,10 +111,11 @@ class LatentTraceRLTrainer(LatentTrainer):
         self.raises_trust = planner.renders_in_context and not samples_text and planner.renderer.context().trust < 1
         with evaluation_mode(self.model):
             differentiable = self._calibrate(self.sample)
-        self.args.settle(differentiable, self.rewards.functions == [ANSWER_REWARD], bool(self.supervised))
+        self.args.settle(differentiable, self.rewards.functions == [ANSWER_REWARD], sft_dataset is not None)
         self.exploration = Exploration.from_options(self.args, self.sample.key, planner.encoder)
         self.signal = SignalSearch(self.args.widest_exploration, self.accelerator.gather)
         self.add_callback(self.signal)
+        self.estimator = ESTIMATORS[self.args.estimator](self)
         if self.raises_trust:
             self.first_trust = float(planner.renderer.context().trust)
             self.add_callback(TrustSearch(planner.renderer.context().trust, self._held_out_text_reward))
@@ -171,7 +167,7 @@ class LatentTraceRLTrainer(LatentTrainer):
         if self.args.estimator in ("ppo", "spans") or self.rewards.uses_text:
             return False
         with torch.enable_grad():
-            self._rewards(replace(plan, latents=plan.latents.requires_grad_()), None, data, rows)
+            self.earnings(replace(plan, latents=plan.latents.requires_grad_()), None, data, rows)
         return self.rewards.differentiable
 
     @torch.no_grad()
@@ -188,10 +184,10 @@ class LatentTraceRLTrainer(LatentTrainer):
     def _held_out_text_reward(self) -> float:
         with evaluation_mode(self.model), torch.no_grad():
             written = self._greedy_plan(self._prepare_input(self.calibration_batch), self.sample)
-            rewards = self._rewards(*written, self.sample, self.calibration_rows)[1]
+            rewards = self.earnings(*written, self.sample, self.calibration_rows)[1]
         return float(self.rewards.weighted(list(rewards.values())).nanmean())
 
-    def _rewards(
+    def earnings(
         self, plan: Plan, spans: list[list[str]] | None, data: RewardedPrompts, rows: list[int]
     ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         def log_metric(name: str, value: float) -> None:
@@ -206,142 +202,22 @@ class LatentTraceRLTrainer(LatentTrainer):
         return sampler
 
     def compute_loss(self, model: nn.Module, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> torch.Tensor:
-        planner = self.base_model
-        estimators = {"pathwise": self._pathwise_loss, "ppo": self._ppo_loss, "spans": self._span_loss}
+        planner, data = self.base_model.planner, inputs.get("data", self.sample)
         with self.accelerator.autocast():
             # Dropout stays off: a ratio compares two passes over the same state.
-            with evaluation_mode(planner.planner), evaluation_mode(self.trained_parts()[-1]):
-                states = planner.prompt_states(**inputs["prompts"])
-                prompts = planner.planner.read_prompts(*states)
+            with evaluation_mode(planner), evaluation_mode(self.trained_parts()[-1]):
+                states = self.base_model.prompt_states(**inputs["prompts"])
+                policy = planner.read_prompts(*states)
                 with torch.no_grad():
-                    reference_prompts = self.reference.read_prompts(*states)
-                loss = estimators[self.args.estimator](inputs, states, prompts, reference_prompts)
-            if not self.supervised:
+                    reference = self.reference.read_prompts(*states)
+                    prompts = Prompts(data, inputs["rows"], inputs["visits"], states, policy, reference)
+                    if self.state.global_step % self.args.num_iterations == 0:
+                        self.experiences[self._micro_step] = self.estimator.sample(prompts)
+                loss = self.estimator.loss(prompts, self.experiences[self._micro_step])
+            if self.supervised is None:
                 return loss
             self.record(**(losses := self.supervised.losses(inputs["visits"], self._prepare_input)))
             return loss + self.args.sft_weight * sum(losses.values())
-
-    def _earnings(
-        self, inputs: dict[str, Any], plan: Plan, spans: list[list[str]] | None, reference: PromptMemory
-    ) -> torch.Tensor:
-        """What each of a rollout's plans earned: NaN where there is nothing to learn from."""
-        group = self.args.num_generations
-        rows = [row for row in inputs["rows"] for _ in range(group)]
-        objective, rewards = self._rewards(plan, spans, inputs.get("data", self.sample), rows)
-        if spans is None:
-            with torch.no_grad():
-                void = ends_wrongly(self.reference, reference, plan)
-            self.record(wrong_length=void)
-            objective = objective.masked_fill(void, torch.nan)
-            rewards = {name: reward.masked_fill(void, 0) for name, reward in rewards.items()}
-        self.record(reward=self.rewards.weighted(list(rewards.values())))
-        self.record(**{f"rewards/{name}": reward for name, reward in rewards.items()})
-        if self.args.estimator == "pathwise":
-            self.signal.observe(objective.isnan(), objective[:, None])
-        else:
-            # A lone plan is compared with the batch's others.
-            is_equal = has_equal_rewards(objective, group if group > 1 else len(rows))
-            self.signal.observe(is_equal, objective.view(len(is_equal), -1))
-            self.record(frac_reward_zero_std=is_equal)
-        return objective
-
-    def _sample(
-        self, inputs: dict[str, Any], prompts: PromptMemory, reference: PromptMemory
-    ) -> tuple[Rollout, torch.Tensor]:
-        exploration, draws = (
-            self.exploration.widened(self.signal.state.factor),
-            RowDraws(self.args.seed, inputs["visits"]),
-        )
-        self.record(sigma=torch.tensor(self.args.sigma * self.signal.state.factor))
-        rollout = roll_out(self.base_model, prompts, self.args.num_generations, exploration, draws)
-        return rollout, self._earnings(inputs, rollout.plan, None, reference)
-
-    def _pathwise_loss(
-        self, inputs: dict[str, Any], states: PromptStates, prompts: PromptMemory, reference: PromptMemory
-    ) -> torch.Tensor:
-        rollout, objective = self._sample(inputs, prompts, reference)
-        # A reward that is NaN sends NaN back along its plan, even when it is left out of the loss.
-        rollout.plan.latents.register_hook(lambda gradient: gradient.nan_to_num(0, 0, 0))
-        plan, rewarded, policy = rollout.plan, objective.isfinite(), rollout.predictions
-        with torch.no_grad():
-            start = replay(self.reference, reference, plan.latents, rollout.masked)
-        hold = self._hold(policy, start, rollout.masked, plan.span_mask)
-        if self.args.beta:
-            explored = rollout.revealed & (rollout.sigmas > 0)[:, None]
-            change = (policy.latents - start.latents) @ self.exploration.basis
-            sigmas = rollout.sigmas.where(rollout.sigmas > 0, 1)[:, None]
-            kl = masked_mean(gaussian_kl(change, torch.zeros_like(change), sigmas).flatten(1), explored.flatten(1), 1)
-            self.record(kl=kl)
-            hold = hold + self.args.beta * kl.mean()
-        # With nothing to learn, an adaptive optimiser would blow the hold's rounding error up to a full step.
-        return rewarded.any() * hold - torch.where(rewarded, objective, 0).mean()
-
-    def _ppo_loss(
-        self, inputs: dict[str, Any], states: PromptStates, prompts: PromptMemory, reference: PromptMemory
-    ) -> torch.Tensor:
-        args = self.args
-        if self.state.global_step % args.num_iterations == 0:
-            with torch.no_grad():
-                rollout, objective = self._sample(inputs, prompts, reference)
-            self.experiences[self._micro_step] = collect(rollout, objective, args)
-        experience = self.experiences[self._micro_step]
-        critic = self.value_network and Reader(self.value_network, self.value_network.read_prompts(*states))
-        policy, start = Reader(self.base_model.planner, prompts), Reader(self.reference, reference)
-        loss, figures = ppo_loss(experience, policy, start, critic, self.exploration.basis, args)
-        self.record(**figures)
-        firsts = (experience[name][:: args.num_generations] for name in ("actions", "trace", "span_mask"))
-        hold = self._hold_at_one_step(inputs, prompts, reference, *firsts)
-        return PPO_SCALE * args.sigma * self.signal.state.factor * loss + experience["rewards"].any() * hold
-
-    def _span_loss(
-        self, inputs: dict[str, Any], states: PromptStates, prompts: PromptMemory, reference: PromptMemory
-    ) -> torch.Tensor:
-        args, model, group = self.args, self.base_model, self.args.num_generations
-        texts = [inputs.get("data", self.sample).prompts[row] for row in inputs["rows"]]
-        if self.state.global_step % args.num_iterations == 0:
-            temperature = torch.tensor(args.temperature * self.signal.state.factor)
-            self.record(temperature=temperature)
-            draws = RowDraws(args.seed, [visit * group + n for visit in inputs["visits"] for n in range(group)])
-            rollout = self.sample_texts(texts, prompts, group, float(temperature), draws)
-            with torch.no_grad():
-                objective = self._earnings(inputs, rollout.plan, rollout.spans, reference)
-            advantages = group_advantages(objective, group, args.scale_rewards)
-            start_id = model.renderer.config.hypothesizer_config.decoder_start_token_id
-            self.experiences[self._micro_step] = collect_texts(rollout, advantages, args, start_id) | {
-                "temperature": temperature,
-                "first_latents": rollout.plan.latents[::group],
-                "first_trace": rollout.trace[::group],
-                "first_span_mask": rollout.plan.span_mask[::group],
-            }
-        experience = self.experiences[self._micro_step]
-        with torch.no_grad():
-            start = self.reference_model and PlanLikelihood(self.reference_model, texts, reference)
-        loss, figures = span_policy_loss(experience, PlanLikelihood(model, texts, prompts), start, args)
-        self.record(**figures)
-        firsts = (experience[f"first_{name}"] for name in ("latents", "trace", "span_mask"))
-        return loss + experience["rewards"].any() * self._hold_at_one_step(inputs, prompts, reference, *firsts)
-
-    def _hold_at_one_step(
-        self,
-        inputs: dict[str, Any],
-        prompts: PromptMemory,
-        reference: PromptMemory,
-        latents: torch.Tensor,
-        trace: torch.Tensor,
-        span_mask: torch.Tensor,
-    ) -> torch.Tensor:
-        """One step of one plan for each prompt is enough to see drift."""
-        masked = random_step(trace, RowDraws(self.args.seed + 1, inputs["visits"]))
-        with torch.no_grad():
-            start = replay(self.reference, reference, latents, masked)
-        return self._hold(replay(self.base_model.planner, prompts, latents, masked), start, masked, span_mask)
-
-    def _hold(
-        self, policy: SlotPrediction, start: SlotPrediction, masked: torch.Tensor, span_mask: torch.Tensor
-    ) -> torch.Tensor:
-        drift, other_outputs = drift_losses(policy, start, masked, span_mask, self.exploration.basis)
-        self.record(drift=drift)
-        return self.args.hold_weight * drift + OTHER_OUTPUTS_WEIGHT * other_outputs
 
     def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         loss = super().training_step(*args, **kwargs)
@@ -411,7 +287,7 @@ class LatentTraceRLTrainer(LatentTrainer):
         batch, planner, data = self._prepare_inputs(inputs), self.base_model, self.evaluated
         rows, self.rows_in_batch = batch["rows"], len(batch["rows"])
         plan, spans = self._greedy_plan(batch, data if self.args.estimator == "spans" else None)
-        rewards = self._rewards(plan, spans, data, rows)[1]
+        rewards = self.earnings(plan, spans, data, rows)[1]
         figures = {"reward": self.rewards.weighted(list(rewards.values()))}
         if data.key is not None and planner.renderer is not None:
             answers, prompts = np.array([data.key.answers[row] for row in rows]), [data.prompts[row] for row in rows]
