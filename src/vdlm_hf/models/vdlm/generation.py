@@ -3,6 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ from .streaming import SpanStream
 # Long prompts make batches smaller, so that memory stays flat. A CPU gains nothing from large ones.
 CPU_TOKENS_PER_ROW, ACCELERATOR_TOKENS_PER_ROW = 64, 256
 BYTES_PER_TOKEN, MOST_CHARACTERS_PER_TOKEN = 5, 12
+# Scores are probabilities, so no other text can beat one that has half.
+UNBEATABLE_SCORE = 0.5
 # A wider beam makes batches smaller.
 ORDINARY_BEAM = 4
 SHORTER_PROMPT = "Shorten the prompt, or raise `max_prompt_tokens`."
@@ -69,6 +72,9 @@ class VDLMGenerationMixin(SettingsGenerationMixin):
             raise ValueError("`generation_config` must be a VDLMGenerationConfig. Or pass its settings as keywords.")
         settings = (generation_config or self.generation_config).overridden(**overrides)
         self._require_parts(settings)
+        tries_others = settings.render and self.renders_in_context and not settings.sampling_temperature
+        if overrides.get("best_of", 1) > 1 and not tries_others:
+            raise ValueError("`best_of` needs a renderer that reads its context, `render` on and sampling off.")
         if isinstance(prompts, Mapping) and "input_ids" in prompts:
             prompts, attention_mask = prompts["input_ids"], prompts.get("attention_mask")
         if (given := input_ids if prompts is None else prompts) is None or not (prompts is None or input_ids is None):
@@ -88,7 +94,30 @@ class VDLMGenerationMixin(SettingsGenerationMixin):
             stream = SpanStream(streamer, self.renderer.tokenizer, texts[0])
         # The renderer has a mode of its own after it has trained alone.
         with evaluation_mode(self), evaluation_mode(self.renderer if self.renders_in_context else self):
-            return self._generate_in_batches(samples, settings, stream)
+            keys = _sample_keys([sample.prompt if self.renders_in_context else sample.ids for sample in samples])
+            if settings.best_of == 1 or not tries_others:
+                return self._generate_in_batches(samples, keys, settings, stream)
+            output = self._generate_in_batches(samples, keys, settings, None)
+            self._try_other_texts(samples, output, settings)
+        if stream and output.texts:
+            stream.end(output.texts[0])
+        return output
+
+    def _try_other_texts(
+        self, requests: list[Request], output: VDLMGenerationOutput, settings: VDLMGenerationConfig
+    ) -> None:
+        """Replace each doubtful text in `output` by the best of some samples, if that scores higher.
+
+        The likeliest first step can lead where no second step is likely.
+        """
+        rows, count = (output.scores < UNBEATABLE_SCORE).nonzero()[:, 0].tolist(), settings.best_of - 1
+        keys = [key for row in rows for key in _sample_keys([requests[row].prompt] * count)]
+        sampling = replace(settings, do_sample=True, temperature=1.0, seed=settings.seed or 0)
+        others = self._generate_in_batches([requests[row] for row in rows for _ in range(count)], keys, sampling, None)
+        for number, (row, scores) in enumerate(zip(rows, others.scores.view(len(rows), count), strict=True)):
+            if scores.max() > output.scores[row]:
+                for name, values in others.items():
+                    output[name][row] = values[number * count + int(scores.argmax())]
 
     def _require_parts(self, settings: VDLMGenerationConfig) -> None:
         if settings.render and self.renderer is None:
@@ -109,10 +138,9 @@ class VDLMGenerationMixin(SettingsGenerationMixin):
                 raise ValueError("A flow head samples latents, so `top_p` and `top_k` do nothing. Use `temperature`.")
 
     def _generate_in_batches(
-        self, requests: list[Request], settings: VDLMGenerationConfig, stream: SpanStream | None
+        self, requests: list[Request], keys: list[int], settings: VDLMGenerationConfig, stream: SpanStream | None
     ) -> VDLMGenerationOutput:
-        in_context = self.renders_in_context
-        keys, seed = _sample_keys([r.prompt if in_context else r.ids for r in requests]), settings.seed
+        in_context, seed = self.renders_in_context, settings.seed
         # What the encoder reads as one unknown token can be long to a renderer.
         lengths = [max(len(r.ids), in_context * len(r.prompt.encode()) // BYTES_PER_TOKEN) for r in requests]
         if seed is None:

@@ -27,6 +27,8 @@ class VDLMGenerationConfig(SamplingSettings):
         top_p, top_k: Sample only among the renderer's likeliest tokens: this share of the probability, or this many.
         max_new_tokens: The most renderer tokens in a whole text.
         num_return_sequences: Samples for each prompt. They are consecutive in the output.
+        best_of: Where a text scores under a half, sample others, up to this many in all, and keep the best. It needs a
+            renderer that reads its context, and does not apply while sampling.
         anchor: Render each span as it is committed, and show the planner that text's latent.
         render: If false, the renderer is never called and only latents come back.
         num_corrections: The most corrections of a span, by a renderer of latents alone.
@@ -44,6 +46,7 @@ class VDLMGenerationConfig(SamplingSettings):
     revision_fraction: float = 0.25
     max_new_tokens: int | None = None
     num_return_sequences: int = 1
+    best_of: int = 1
     anchor: bool = True
     render: bool = True
     num_corrections: int = 10
@@ -74,6 +77,7 @@ class VDLMGenerationConfig(SamplingSettings):
         self.require_integer("num_revisions", 0, MOST_REVISIONS)
         self.require_integer("num_corrections", minimum=0)
         self.require_integer("sequence_beam_width", 0, WIDEST_BEAM)
+        self.require_integer("best_of", 1, WIDEST_BEAM)
         self.require_integer("batch_size", minimum=1)
         self.require_integer("num_return_sequences", 1, MOST_SAMPLES)
         if not isinstance(self.threshold, Real) or not 0 <= self.threshold <= 1:
