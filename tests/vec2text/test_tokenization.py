@@ -52,3 +52,11 @@ def test_a_tokenizer_that_suffices_is_left_alone(corrector, golden):
 def test_a_text_that_even_bytes_cannot_save_is_refused(corrector):
     with pytest.raises(ValueError, match=r"cannot represent the span 'the▁dog'.*from scratch"):
         tokenizer_that_writes(corrector.tokenizer, ["the▁dog"])
+
+
+def test_a_lines_first_word_has_the_pieces_that_it_has_after_a_space(t5_tokenizer):
+    tokenizer = tokenizer_that_writes(t5_tokenizer, CODE)
+    texts = ["the\nthe", "the\n the\n\n  the\n", "the the"]
+    ids = encode_texts(tokenizer, texts)
+    assert decode_texts(tokenizer, ids) == texts
+    assert [token for token in ids[0] if token != tokenizer.convert_tokens_to_ids("<0x0A>")] == ids[2]

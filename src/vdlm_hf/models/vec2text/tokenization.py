@@ -76,13 +76,14 @@ def with_byte_fallback(tokenizer: Any) -> Any:
     lowest = min(score for _, score in pieces)
     pieces += [(f"<0x{byte:02X}>", lowest) for byte in range(256)]
     backend = Tokenizer(models.Unigram(pieces, model["unk_id"], byte_fallback=True))
+    # A pretrained model knows a word by the pieces that it has after a space, so a line's first word gets one.
+    backend.normalizer = normalizers.Replace("\n", "\n ")
     # With "<" set apart, text such as "</s>" or "<0x41>" cannot be taken for the piece of that name.
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.Metaspace(SPACE), pre_tokenizers.Split("<", "isolated")]
     )
-    backend.decoder = decoders.Sequence(
-        [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
-    )
+    to_text = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*to_text, decoders.Strip(" ", 1), decoders.Replace("\n ", "\n")])
     return _wrap(backend, tokenizer.pad_token, tokenizer.eos_token)
 
 
