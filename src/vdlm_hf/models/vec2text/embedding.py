@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .checks import checked_vectors
+from ..inversion.checks import checked_vectors
 
 EmbeddingFunction = Callable[[list[str]], Any]
 # The encoder's embeddings are forgotten past this count, so that memory stays flat.

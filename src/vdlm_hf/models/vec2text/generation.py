@@ -12,7 +12,7 @@ from transformers.utils import ModelOutput
 from ..batching import pad_ids
 from ..generation import GenerationSettings, SettingsGenerationMixin, evaluation_mode
 from ..hardware import has_fast_bf16
-from .checks import checked_vectors, scale_mismatch
+from ..inversion.checks import checked_vectors, scale_mismatch
 from .decoding import greedy_decode
 from .embedding import EmbeddingFunction, HypothesisEmbedder
 from .lean_t5 import LeanT5
