@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import hub, pipelines  # They supply push_to_hub, and register the pipeline tasks.
 from .models.encoder import SpanEncoder
+from .models.inversion import EncoderSearch, SearchConfig
 from .models.ssm_mdlm import SSMMDLM, SSMMDLMConfig
 from .models.vdlm import VDLMConfig, VDLMForLatentDiffusion
 from .models.vdlm.settings import VDLMGenerationConfig
@@ -36,6 +37,7 @@ _TRAINER_MODULES = {
 
 __all__ = [
     "SSMMDLM",
+    "EncoderSearch",
     "InversionConfig",
     "LatentTraceRLTrainer",
     "LatentTraceRLTrainingArguments",
@@ -46,6 +48,7 @@ __all__ = [
     "SSMMDLMConfig",
     "SSMMDLMTrainer",
     "SSMMDLMTrainingArguments",
+    "SearchConfig",
     "SpanEncoder",
     "VDLMConfig",
     "VDLMForLatentDiffusion",

@@ -16,6 +16,7 @@ from transformers.pipelines import get_task as task_on_the_hub
 from .hub import push_model
 from .models.conversations import prompt_text
 from .models.generation import seed_of_part
+from .models.inversion.checks import as_rows
 from .models.loading import renderer_of, without_wrapper
 from .models.ssm_mdlm import SSMMDLM
 from .models.vdlm import VDLMForLatentDiffusion
@@ -173,14 +174,15 @@ class InversionPipeline(BatchPipeline):
         return inputs.ndim == 1 if isinstance(inputs, np.ndarray | torch.Tensor) else super().is_single(inputs)
 
     def preprocess(self, row: Any, column: str | None = None) -> torch.Tensor:
-        embedding, size = super().preprocess(row, column), self.network.encoder.config.output_size
-        if isinstance(embedding, str) or np.shape(embedding) != (size,):
-            raise ValueError(f"Each input must be an embedding of {size} numbers, as the model's `embed` makes.")
-        return torch.as_tensor(embedding, dtype=torch.float32)
+        embedding, size = super().preprocess(row, column), self.network.encoder.config.embedding_size
+        if isinstance(embedding, str) or len(np.shape(embedding)) != 1:
+            raise ValueError(f"Each input must be an embedding of {size} numbers, as the model's encoder makes.")
+        return as_rows(embedding, size)[0]
 
     def _forward(self, embeddings: list[torch.Tensor], batch_number: int, **options: Any) -> list[dict[str, Any]]:
         output = self.network.invert(torch.stack(embeddings), **options)
-        return _rows({"text": output.texts, "cosine": output.cosines.tolist(), "trace": _plain(output.get("trace"))})
+        columns = {"text": output.texts, "cosine": output.cosines.tolist(), "exact": output.exact}
+        return _rows(columns | {"truncated": output.truncated, "trace": _plain(output.get("trace"))})
 
 
 def _plain(trace: Any) -> Any:

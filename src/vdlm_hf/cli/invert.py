@@ -2,70 +2,85 @@
 
 import argparse
 import json
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from safetensors import SafetensorError, safe_open
-
+from ..data.notices import notify
+from ..data.vectors import read_vectors
 from ..models.encoder.openai_api import openai_embeddings
 from ..models.hardware import available_device, default_device
+from ..models.inversion import EncoderSearch, SearchConfig
+from ..models.inversion.outputs import InversionOutput
 from ..models.loading import load_model, renderer_of
+from ..models.vec2text import Vec2TextCorrector
 from ..models.vec2text.generation import InversionConfig
 from .flags import add_flags
 
 
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="vdlm invert", allow_abbrev=False, argument_default=argparse.SUPPRESS)
-    parser.add_argument("model", help="the folder or Hub id of a renderer, or of a planner that has one")
-    parser.add_argument("--embeddings", required=True, type=Path, help="a .npy or .safetensors file")
-    parser.add_argument("--tensor", default=None, help="which tensor of a .safetensors file that has several")
-    parser.add_argument("--json", action="store_true", default=False, help="print JSON Lines with cosines and traces")
-    parser.add_argument("--openai", action="store_true", default=False, help="let a model call its OpenAI embedder")
-    parser.add_argument("--revision", default=None, help="a branch, tag or commit on the Hub")
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("model", nargs="?", default=None, help="the folder or Hub id of an inverter, or of a planner")
+    source.add_argument("--encoder", help="invert by search alone, against the model that made the vectors")
+    parser.add_argument("--embeddings", required=True, type=Path, help="a .npy, .safetensors, .parquet or .jsonl file")
+    parser.add_argument("--tensor", "--column", default=None, help="which tensor or column, if the file has several")
+    parser.add_argument("--ranges", type=Path, help="int8: a file with its ranges or calibration embeddings")
+    parser.add_argument("--prefix", help="with --encoder: what was put before each text, such as 'query: '")
+    parser.add_argument("--pooling", help="with --encoder: mean, cls, lasttoken, ... (default: the encoder's own)")
+    parser.add_argument("--json", action="store_true", default=False, help="print JSON Lines, with cosines and more")
+    parser.add_argument("--openai", action="store_true", help="let a model call its OpenAI embedder")
+    parser.add_argument("--revision", help="a branch, tag or commit on the Hub")
     parser.add_argument("--device", default=str(default_device()))
-    search = parser.add_argument_group("search", "Each defaults to the model's saved setting.")
-    add_flags(search, [InversionConfig], ("output_trace",))
+    search = parser.add_argument_group("search", "With a model, each defaults to its saved setting.")
+    add_flags(search, [SearchConfig, InversionConfig], ("output_trace",))
     settings = vars(parser.parse_args(argv))
-    own = ("model", "embeddings", "tensor", "json", "openai", "device")
-    name, path, tensor, as_json, may_call_api, device = map(settings.pop, own)
+    name, path, tensor, as_json, device = map(settings.pop, ("model", "embeddings", "tensor", "json", "device"))
 
-    embeddings = _read_embeddings(path, tensor)
-    renderer = _load_renderer(name, settings.pop("revision")).to(available_device(device))
-    if api := renderer.encoder.config.api:
-        if not may_call_api:
-            raise ValueError(f"{name} must send its hypotheses to OpenAI's {api}. Allow that with --openai.")
-        renderer.encoder.call_api = partial(openai_embeddings, api)
-    output = renderer.invert(embeddings, output_trace=as_json, **settings)
-    for row, (text, cosine) in enumerate(zip(output.texts, output.cosines.tolist(), strict=True)):
+    embeddings = read_vectors(path, tensor)
+    ranges = read_vectors(settings.pop("ranges")) if "ranges" in settings else None
+    own = ("revision",) + (("encoder", "prefix", "pooling") if name is None else ("openai",))
+    loading = {key: settings.pop(key) for key in own if key in settings}
+    # Checked before anything is downloaded.
+    (SearchConfig if name is None else InversionConfig)().overridden(**settings)
+    if name is None:
+        output = EncoderSearch(**loading, device=device).invert(embeddings, ranges=ranges, **settings)
+    else:
+        renderer = _load_renderer(name, **loading).to(available_device(device))
+        output = renderer.invert(embeddings, ranges=ranges, output_trace=as_json, **settings)
+    _print(output, as_json)
+
+
+def _print(output: InversionOutput, as_json: bool) -> None:
+    for index, (text, cosine) in enumerate(zip(output.texts, output.cosines.tolist(), strict=True)):
+        row: dict[str, Any] = {"text": text, "cosine": cosine}
+        row |= {name: output[name][index] for name in ("exact", "truncated", "encoder_calls")}
         if as_json:
-            print(json.dumps({"text": text, "cosine": cosine, "trace": [h._asdict() for h in output.trace[row]]}))
+            print(json.dumps(row | ({"trace": [h._asdict() for h in output.trace[index]]} if output.trace else {})))
         else:
-            print(text.replace("\r", "\\r").replace("\n", "\\n"))
+            # A program that reads the lines gets the texts alone.
+            remark = f"\t[not exact: cosine {cosine:.4f}]" if sys.stdout.isatty() and not row["exact"] else ""
+            print(text.replace("\r", "\\r").replace("\n", "\\n") + remark)
+    notify(f"{sum(output.exact)} of {len(output.texts)} texts are exact matches.")
+    flags = {"Not exact": [not exact for exact in output.exact], "Stopped at the length limit": output.truncated}
+    for label, flagged in flags.items():
+        if any(flagged) and not as_json:
+            notify(f"{label}: lines {', '.join(str(line) for line, flag in enumerate(flagged, 1) if flag)}")
 
 
-def _read_embeddings(path: Path, tensor: str | None) -> Any:
-    if path.suffix not in (".npy", ".safetensors"):
-        raise ValueError(f"{path} must be a .npy or .safetensors file. Save the vectors with numpy.save.")
-    try:
-        if path.suffix == ".npy":
-            return np.load(path, allow_pickle=False)
-        with safe_open(path, "pt") as file:
-            names = file.keys()
-            if len(chosen := [name for name in names if tensor in (None, name)]) == 1:
-                return file.get_tensor(chosen[0])
-    except (OSError, EOFError, ValueError, SafetensorError) as error:
-        raise ValueError(f"Cannot read an array of floats from {path}. Check the path, or save it again.") from error
-    raise ValueError(f"Choose one of the tensors in {path} with --tensor: {', '.join(names)}.")
-
-
-def _load_renderer(name: str, revision: str | None) -> Any:
-    remedy = "Give a model that has one, or turn a vec2text pair into one with `vdlm convert`."
+def _load_renderer(name: str, revision: str | None = None, openai: bool = False) -> Vec2TextCorrector:
+    remedy = "To search against an encoder, name it with --encoder. To use a vec2text pair, run `vdlm convert`."
     try:
         model = load_model(name, revision)
     except (OSError, ValueError) as error:
         raise ValueError(f"Cannot read a renderer from {name}: {error}. {remedy}") from error
-    if renderer := renderer_of(model):
-        return renderer
-    raise ValueError(f"{name} is a {model.config.model_type} model with no renderer. {remedy}")
+    if (renderer := renderer_of(model)) is None:
+        raise ValueError(f"{name} is a {model.config.model_type} model with no renderer. {remedy}")
+    if api := renderer.encoder.config.api:
+        if not openai:
+            raise ValueError(f"{name} must send its hypotheses to OpenAI's {api}. Allow that with --openai.")
+        renderer.encoder.call_api = partial(openai_embeddings, api)
+    elif openai:
+        raise ValueError(f"{name} has a local encoder, so it calls no API. Leave --openai out.")
+    return renderer

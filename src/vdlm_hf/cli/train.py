@@ -10,6 +10,7 @@ from huggingface_hub.utils import validate_repo_id
 from ..hub import push_folder, require_private
 from ..options import option, refuse_unused
 from ..recipes.base import Recipe
+from ..recipes.inverter import InverterOptions, InverterRecipe
 from ..recipes.options import RecipeOptions
 from ..recipes.ssm import SSMRecipe
 from ..recipes.ssm_defaults import SSMOptions
@@ -20,6 +21,7 @@ from .parsing import parse_options, peek_options
 RECIPES: dict[str, tuple[type[RecipeOptions], type[Recipe[Any]]]] = {
     "vdlm": (VDLMOptions, VDLMRecipe),
     "ssm_mdlm": (SSMOptions, SSMRecipe),
+    "vec2text_corrector": (InverterOptions, InverterRecipe),
 }
 SAMPLES_SHOWN = 3
 

@@ -3,7 +3,7 @@
 import random
 from collections import UserList
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -15,12 +15,16 @@ from ..models.vdlm import VDLMForLatentDiffusion
 from ..models.vec2text import Vec2TextCorrector
 from ..models.vec2text.context import SpanTokens
 from ..models.vec2text.tokenization import encode_texts
-from .cache import Encoding
+from .cache import CachedRows, Encoding
 from .examples import Example, distinct_spans
 from .ordering import Visits
 from .renaming import Renamer
 
 CPU = torch.device("cpu")
+
+
+class SpanEncoding(Protocol):
+    def spans(self, spans: Sequence[str]) -> CachedRows: ...
 
 
 class TokenRows(UserList[list[int]]):
@@ -89,7 +93,7 @@ def plan_latents(batch: dict[str, Any], encoder: SpanEncoder) -> torch.Tensor:
 class EncodedSpans(Visits):
     """Spans with their embeddings and the renderer's token ids. `occurrences` index `spans`, one for each example."""
 
-    def __init__(self, spans: Sequence[str], occurrences: Sequence[int], tokenizer: Any, cache: Encoding) -> None:
+    def __init__(self, spans: Sequence[str], occurrences: Sequence[int], tokenizer: Any, cache: SpanEncoding) -> None:
         self.occurrences, self.ids = occurrences, encode_texts(tokenizer, spans)
         self.embeddings = cache.spans(spans)
         super().__init__([len(self.ids[index]) for index in occurrences])

@@ -13,7 +13,7 @@ from ..data.fitting import fit_to_slots
 from ..data.splitting import SplitText, split_text
 from ..models.batching import pad_states
 from ..models.vec2text.embedding import HypothesisEmbedder
-from ..models.vec2text.generation import Hypothesis, InversionOutput
+from ..models.inversion.outputs import Hypothesis, InversionOutput
 from .answering import Planning, Record
 from .grading import Grader
 from .journal import Journal

@@ -13,11 +13,12 @@ from transformers import CONFIG_NAME, set_seed
 from ..data.cache import Encoding, LiveEncoding
 from ..data.encoded import EncodedPlansInContext, EncodedSpans
 from ..data.examples import Example, distinct_spans, read_examples
-from ..data.fitting import fit_to_slots, fit_to_window
+from ..data.fitting import fit_to_slots
 from ..data.renaming import Renamer
 from ..data.splicing import spliced
 from ..data.splitting import SplitText
 from ..data.streaming import head, is_stream
+from ..data.whole_rows import StoredExample, has_embeddings, read_whole_rows
 from ..models.batching import IGNORED, padded_size
 from ..models.draws import RowDraws
 from ..models.generation import evaluation_mode
@@ -31,8 +32,9 @@ from .latent import LatentTrainer
 from .muon import parameter_groups
 from .noise import blurred
 from .renderer_arguments import RendererTrainingArguments
-from .renderer_init import renderer_for
+from .renderer_init import fit_to_encoder, renderer_for
 from .starting import damped_occurrences, load_if_ours, span_bounds
+from .stored_embeddings import StorageSimulator, StoredEncoding, for_stored_embeddings
 
 SPANS_FOR_STATISTICS, ROWS_FOR_TRUST = 4096, 1024
 # Every few steps each row also gives a span to write from its latent alone, so that `invert` keeps working.
@@ -56,10 +58,12 @@ class RendererTrainer(LatentTrainer):
             or folder of either. Otherwise a new renderer is made for `args.encoder`: from this T5 if it names one,
             from `args.renderer_backbone`, or from scratch.
         train_dataset, eval_dataset: Rows with `text`, `prompt` and `completion`, or `messages`.
-            The training rows may be a stream.
+            The training rows may be a stream. Rows with an `embedding` are learnt whole, from that vector.
         peft_config: Train an adapter on both T5 models. Its targets have defaults.
         kwargs: As for `transformers.Trainer`.
     """
+
+    has_stored_embeddings = False
 
     def __init__(
         self,
@@ -73,6 +77,7 @@ class RendererTrainer(LatentTrainer):
         args = args or RendererTrainingArguments()
         set_seed(args.seed)
         start = load_if_ours(model, args)
+        args = for_stored_embeddings(args, train_dataset, has_planner=isinstance(start, VDLMForLatentDiffusion))
         examples = _read(head(train_dataset, args.stream_sample_rows), start, args)
         if args.spliced_spans and is_stream(train_dataset):
             raise ValueError("Splices are made from the whole data set. Leave `spliced_spans` out, or do not stream.")
@@ -89,6 +94,7 @@ class RendererTrainer(LatentTrainer):
         super().__init__(renderer, args, train_dataset, examples, eval_dataset, peft_config, **kwargs)
 
         data = self.sample
+        self.storage = StorageSimulator(renderer.encoder, data.embeddings, self.args)
         sample = data.occurrences[:: len(data.occurrences) // SPANS_FOR_STATISTICS + 1]
         latents = renderer.encoder.project(data.embeddings.stack(sample))
         self.latent_mean, self.latent_scale = latents.mean(0), float(latents.var(0, correction=0).mean().sqrt())
@@ -121,7 +127,7 @@ class RendererTrainer(LatentTrainer):
 
     def read_rows(self, rows: Any) -> list[Example]:
         examples = _read(rows, self.planner, self.args)
-        return examples if self.planner else fit_to_window(examples, self.base_model.encoder)
+        return examples if self.planner else fit_to_encoder(examples, self.base_model.encoder, self.args)
 
     def read_streamed_rows(self, rows: Any) -> list[Example]:
         """For a renderer of latents alone, one example for each span, so that batches have a fixed size."""
@@ -136,6 +142,10 @@ class RendererTrainer(LatentTrainer):
         if self.base_model.reads_context:
             return EncodedPlansInContext(examples, self.base_model, self.guessing_planner, encoding)
         spans, tokenizer = distinct_spans(examples), self.base_model.tokenizer
+        if any(isinstance(example, StoredExample) for example in examples):
+            self.has_stored_embeddings = True
+            stored = StoredEncoding(examples, self.base_model.encoder, encoding)
+            return EncodedSpans([e.target.spans[0] for e in examples], range(len(examples)), tokenizer, stored)
         return EncodedSpans(spans, damped_occurrences(examples), tokenizer, encoding)
 
     def encode_streamed_batch(self, examples: list[Example]) -> dict[str, Any]:
@@ -232,7 +242,8 @@ class RendererTrainer(LatentTrainer):
         loss = model(targets, labels, **hypotheses).loss
         self.record(**{"corrector_loss" if correcting else "hypothesizer_loss": loss})
         if not model.training:
-            texts = renderer.invert(renderer.encoder.project(inputs["embeddings"]), check_scale=False).texts
+            latents = renderer.encoder.project(self.storage(inputs["embeddings"], draws))
+            texts = renderer.invert(latents, embedder=HypothesisEmbedder(renderer.encoder)).texts
             matches = [a == b for a, b in zip(texts, decode_texts(renderer.tokenizer, truths), strict=True)]
             self.record(exact_match=torch.tensor(matches))
         # A fixed divisor gives every token the same weight, however a batch is split.
@@ -277,7 +288,8 @@ class RendererTrainer(LatentTrainer):
         return total / (len(inputs["visits"]) * self.mean_plan_tokens)
 
     def _noisy_targets(self, inputs: dict[str, Any], correcting: bool, draws: RowDraws) -> torch.Tensor:
-        project, alpha, embeddings = self.base_model.encoder.project, self.args.paper_noise, inputs["embeddings"]
+        project, alpha = self.base_model.encoder.project, self.args.paper_noise
+        embeddings = self.storage(inputs["embeddings"], draws)
         if alpha is not None:
             return project(embeddings + correcting * alpha * draws.normal(embeddings.shape[1]).to(embeddings.device))
         starts = clean = project(embeddings)
@@ -299,8 +311,9 @@ class RendererTrainer(LatentTrainer):
         """What the corrector would be shown at inference, right guesses included."""
         renderer = self.base_model
         embedder = HypothesisEmbedder(renderer.encoder)
-        # A right hypothesis need not be encoded again.
-        embedder.remember(decode_texts(renderer.tokenizer, truths), renderer.encoder.project(embeddings))
+        # A right hypothesis need not be encoded again, unless its row's vector may have lost something in storage.
+        if not self.has_stored_embeddings:
+            embedder.remember(decode_texts(renderer.tokenizer, truths), renderer.encoder.project(embeddings))
         with evaluation_mode(renderer), self.accelerator.autocast():
             hypotheses = renderer.hypothesize(targets, drafts=truths)
             latents = embedder(decode_texts(renderer.tokenizer, hypotheses))
@@ -318,6 +331,10 @@ def _lone_spans(spans: list[str]) -> list[Example]:
 
 def _read(rows: Any, start: Any, args: RendererTrainingArguments) -> list[Example]:
     """Split as the planner splits, if there is one."""
+    if args.whole_rows:
+        return read_whole_rows(rows)
+    if has_embeddings(rows):
+        raise ValueError("An `embedding` stands for a whole row, and these rows are split. Set `whole_rows`.")
     examples = read_examples(rows, *span_bounds(args, getattr(start, "config", None)))
     if isinstance(start, VDLMForLatentDiffusion):
         return list(fit_to_slots(examples, start.config.num_slots, args.seed, start.encoder))

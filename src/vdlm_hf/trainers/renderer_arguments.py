@@ -6,24 +6,30 @@ from typing import Any
 
 from ..models.vec2text import Vec2TextCorrector
 from ..models.vec2text.tokenization import SMALLEST_VOCABULARY
-from ..options import given, option
+from ..options import given, option, refuse_unused
 from .latent_arguments import LatentArguments
 from .options import RendererOptions
 from .sizing import REFERENCE_BATCH_SIZE, context_steps
+from .stored_embeddings import StorageOptions
 
 LATENT_ONLY_DEFAULTS = {"corrector_share": 0.2, "guess_share": 0.5}
 CONTEXT_DEFAULTS = {"corrector_share": 0.0, "guess_share": 0.95, "renamed_share": 0.5}
+LATENTS_ALONE_OPTIONS = "`paper_noise`, `spliced_spans`, `whole_rows`, `embedding_noise` and `quantization`"
 # Whole rows in a batch.
 CONTEXT_BATCH_SIZE, PRETRAINED_CONTEXT_BATCH_SIZE = 32, 16
 
 
 @dataclass
-class RendererTrainingArguments(RendererOptions, LatentArguments):
+class RendererTrainingArguments(StorageOptions, RendererOptions, LatentArguments):
     per_device_train_batch_size: int | None = option(  # type: ignore[assignment]
         None, "Default: 64 spans; with `renderer_context` 32 rows, or 16 for a pretrained T5."
     )
+    whole_rows: bool = option(False, "Learn each row's text whole, as an inverter must, instead of its spans.")
 
     def __post_init__(self) -> None:
+        self.require_known_storage()
+        if self.whole_rows:
+            refuse_unused(self, ["min_span_chars", "max_span_chars"], "rows are not split")
         self.require_at_least(0, "noise_level", "paper_noise", "spliced_spans")
         self.require_at_least(1, "repeat_tokens")
         self.require_at_least(SMALLEST_VOCABULARY, "renderer_vocab_size")
@@ -31,7 +37,7 @@ class RendererTrainingArguments(RendererOptions, LatentArguments):
             "corrector_share", "self_correction_share", "guess_share", "renamed_share", "renderer_dropout"
         )
         if self.renderer_context and self.asks_for_latents_alone:
-            raise ValueError("`paper_noise` and `spliced_spans` are for --renderer_context false. Leave them out.")
+            raise ValueError(f"{LATENTS_ALONE_OPTIONS} are for --renderer_context false. Leave them out.")
         if self.shards_weights:
             raise ValueError(
                 "The renderer decodes while it trains, so it cannot be sharded. Use plain data parallelism."
@@ -47,7 +53,7 @@ class RendererTrainingArguments(RendererOptions, LatentArguments):
 
     @property
     def asks_for_latents_alone(self) -> bool:
-        return self.paper_noise is not None or bool(self.spliced_spans)
+        return self.paper_noise is not None or bool(self.spliced_spans or self.whole_rows or self.alters_embeddings)
 
     def completed_for(self, renderer: Vec2TextCorrector, rows: Any, examples: int, mean_characters: float) -> Any:
         """A copy with every default set. `examples` are rows if the renderer reads its context, and else spans."""

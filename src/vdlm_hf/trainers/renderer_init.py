@@ -4,12 +4,13 @@ from typing import Any
 
 from ..data.examples import Example, distinct_spans
 from ..data.fitting import fit_to_window
+from ..models.encoder import SpanEncoder
 from ..models.vdlm import VDLMForLatentDiffusion
 from ..models.vec2text import Vec2TextCorrector
 from ..models.with_encoder import ModelWithEncoder
 from ..options import given
 from .blindness import require_visible_text
-from .renderer_arguments import RendererTrainingArguments
+from .renderer_arguments import LATENTS_ALONE_OPTIONS, RendererTrainingArguments
 from .sizing import renderer_shape
 from .starting import (
     damped_occurrences,
@@ -40,7 +41,7 @@ def renderer_for(
         if start and backbone not in (None, start):
             raise ValueError(f"Two backbones were named, {start} and {backbone}. Name one.")
         encoder, backbone = new_encoder(args).to(args.device), start or backbone
-    examples = fit_to_window(examples, encoder)
+    examples = fit_to_encoder(examples, encoder, args)
     spans = distinct_spans(examples)
     if not isinstance(start, ModelWithEncoder):
         fit_latent_space(encoder, args.cache_for(encoder).spans(spans), damped_occurrences(examples), args.latent_size)
@@ -68,12 +69,21 @@ def renderer_for(
     return renderer, examples
 
 
+def fit_to_encoder(examples: list[Example], encoder: SpanEncoder, args: RendererTrainingArguments) -> list[Example]:
+    """Spans are split further to fit the encoder's window. A whole row that does not fit is an error."""
+    if not args.whole_rows:
+        return fit_to_window(examples, encoder)
+    remedy = "That is all the encoder reads at once. Cut the texts as they were cut when they were embedded."
+    encoder.windows.ids_within(distinct_spans(examples), encoder.windows.capacity, remedy)
+    return examples
+
+
 def _reads_context(renderer: Vec2TextCorrector | None, has_planner: bool, args: RendererTrainingArguments) -> bool:
     if renderer is not None and renderer.reads_context:
         if args.renderer_context is False or args.asks_for_latents_alone:
             raise ValueError(
-                "The renderer to continue from reads its context, so `renderer_context` false, `paper_noise` and "
-                "`spliced_spans` do not apply. For a new renderer, run vdlm train with --planner_steps 0 "
+                "The renderer to continue from reads its context, so `renderer_context` false, "
+                f"{LATENTS_ALONE_OPTIONS} do not apply. For a new renderer, run vdlm train with --planner_steps 0 "
                 "--renderer_context false."
             )
         return True

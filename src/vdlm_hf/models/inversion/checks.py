@@ -49,10 +49,17 @@ def checked_vectors(
     return rows
 
 
+def holds_codes(rows: torch.Tensor) -> bool:
+    """Whether these are quantised vectors, perhaps kept as floats."""
+    if not rows.is_floating_point():
+        return bool(rows.numel())
+    return bool(rows.isfinite().all() and (rows == rows.round()).all() and rows.diff().any())
+
+
 def are_latents(vectors: Vectors, encoder: SpanEncoder) -> bool:
     """Whether the encoder's fitted projection has been applied to `vectors` already."""
     config, projection = encoder.config, encoder.projection
-    if projection is None or not (rows := as_rows(vectors, config.output_size)).is_floating_point():
+    if projection is None or holds_codes(rows := as_rows(vectors, config.output_size)):
         return False
     if config.latent_size != config.embedding_size:
         return rows.shape[-1] == config.latent_size

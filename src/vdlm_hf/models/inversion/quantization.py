@@ -39,3 +39,13 @@ def sign_bits(codes: torch.Tensor, size: int) -> torch.Tensor:
 def with_noise(embeddings: torch.Tensor, level: float, normal: torch.Tensor) -> torch.Tensor:
     """Add standard `normal` draws, scaled so that the noise is about `level` times as long as its embedding."""
     return embeddings + level * embeddings.square().mean(1, keepdim=True).sqrt() * normal
+
+
+def as_stored(
+    embeddings: torch.Tensor, noise: float, quantization: str | None, seed: int = 0
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Embeddings after noise and then quantisation, on the CPU, with their ranges if they are int8."""
+    normal = torch.randn(embeddings.shape, generator=torch.Generator().manual_seed(seed))
+    noisy = with_noise(embeddings.cpu(), noise, normal)
+    stored = quantize(noisy, quantization) if quantization else noisy
+    return stored, ranges_of(noisy) if quantization == "int8" else None

@@ -24,7 +24,7 @@ from .targets import Targets, stored_targets
 from .tokens import TokenScores
 from .vocabulary import Ids
 
-MAX_ENCODER_CALLS, MAX_TEXT_TOKENS, MAX_BATCH_SIZE = 1_000_000, 128, 65_536
+MAX_ENCODER_CALLS, MAX_TEXT_TOKENS, MAX_BATCH_SIZE = 1_000_000, 128, 1_000_000
 # A forward and a backward pass.
 CALLS_PER_GRADIENT = 2
 # A row whose rounds find nothing new to try has exhausted a tiny vocabulary or length.
@@ -38,7 +38,7 @@ class SearchConfig(GenerationSettings):
     batch_size: int = option(64, "Rows searched together.")
 
     def validate(self, *args: Any, **kwargs: Any) -> None:
-        self.require_integer("max_encoder_calls", minimum=2, maximum=MAX_ENCODER_CALLS)
+        self.require_integer("max_encoder_calls", minimum=1, maximum=MAX_ENCODER_CALLS)
         self.require_integer("max_new_tokens", minimum=1, maximum=MAX_TEXT_TOKENS)
         self.require_integer("batch_size", minimum=1, maximum=MAX_BATCH_SIZE)
 
@@ -56,11 +56,23 @@ class EncoderSearch:
     Args:
         encoder: A `SpanEncoder`, or the folder or Hub id of a transformers or sentence-transformers model.
         prefix: What was put before each text when it was embedded, such as E5's "query: ". Results leave it out.
+        pooling, revision, device: For a named encoder. Default: its own pooling, and the accelerator if there is one.
     """
 
-    def __init__(self, encoder: SpanEncoder | str | Path, prefix: str = "") -> None:
+    def __init__(
+        self,
+        encoder: SpanEncoder | str | Path,
+        prefix: str = "",
+        *,
+        pooling: str | None = None,
+        revision: str | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
         if not isinstance(encoder, SpanEncoder):
-            encoder = SpanEncoder.from_backbone(encoder, dtype=torch.float32).to(available_device(None))
+            device = available_device(device)
+            encoder = SpanEncoder.from_backbone(encoder, pooling=pooling, revision=revision).to(device)
+        elif pooling or revision or device:
+            raise ValueError("`pooling`, `revision` and `device` are for an encoder that is named. Leave them out.")
         if encoder.config.api:
             raise ValueError(f"The search needs a local encoder, and {encoder.config.api} runs behind an API.")
         self.encoder, self.prefix = encoder, prefix
@@ -85,6 +97,8 @@ class EncoderSearch:
             embeddings: Floats, or int8, uint8 or packed sign bits as sentence-transformers makes them.
             ranges: For int8 and uint8, its `ranges` or `calibration_embeddings`. By default they are estimated.
         """
+        if not isinstance(generation_config, SearchConfig | None):
+            raise ValueError("`generation_config` must be a SearchConfig. Pass one, or its fields as keywords.")
         settings = (generation_config or SearchConfig()).overridden(**overrides)
         latents = are_latents(embeddings, self.encoder)
         targets = stored_targets(embeddings, self.encoder, ranges, latents)
@@ -129,7 +143,8 @@ class Searcher:
         """Search the rows that `starts` names, from the texts that it gives them, and yield each as it ends."""
         limit, waiting, exact = min(settings.max_new_tokens, self.oracle.capacity), iter(starts), 0
         # One call is kept for the final text.
-        budget, running, idle = settings.max_encoder_calls - 1, {}, dict.fromkeys(starts, 0)
+        budget, idle = max(1, settings.max_encoder_calls - 1), dict.fromkeys(starts, 0)
+        running: dict[int, RowSearch] = {}
         if starts:
             kernel, scores = self._shared
         with tqdm(total=len(starts), desc="Searching", unit="row", delay=1, miniters=0, smoothing=0) as progress:

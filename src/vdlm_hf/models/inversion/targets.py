@@ -8,13 +8,14 @@ import torch
 from torch.nn import functional as F
 
 from ..encoder import SpanEncoder
-from .checks import Vectors, as_rows, checked_vectors, embedder_name
+from .checks import Vectors, as_rows, checked_vectors, embedder_name, holds_codes
 from .oracle import Oracle
-from .quantization import LEVELS, grid, ranges_of, sign_bits, unsigned
+from .quantization import LEVELS, grid, quantize, ranges_of, sign_bits, unsigned
 
 # In 1 - cosine. Nothing is closer than this, short of rounding error.
 EXACT_GAP = 1e-6
 FEWEST_ROWS_FOR_RANGES = 16
+FEWEST_ROWS_TO_COMPARE, LEAST_SHARE_NEARER = 4, 0.8
 TYPICAL_TEXTS, TYPICAL_TOKENS = 256, 10
 
 
@@ -48,6 +49,8 @@ class Moments(NamedTuple):
 class Targets:
     """Vectors of floats, on the CPU. A match is a matter of direction, to within `gap` of a cosine of 1."""
 
+    is_quantized = False
+
     def __init__(self, vectors: torch.Tensor, gap: float = EXACT_GAP) -> None:
         self.vectors, self.gap = vectors, gap
 
@@ -63,6 +66,8 @@ class Targets:
 
 
 class SignTargets(Targets):
+    is_quantized = True
+
     def __init__(self, bits: torch.Tensor, moments: Moments) -> None:
         super().__init__(moments.given_signs(bits))
         self.bits = bits
@@ -75,6 +80,8 @@ class SignTargets(Targets):
 
 class ByteTargets(Targets):
     """`levels` run from 0 to 255, over known `ranges`."""
+
+    is_quantized = True
 
     def __init__(self, levels: torch.Tensor, ranges: torch.Tensor) -> None:
         self.levels, (self.low, self.step) = levels, grid(ranges)
@@ -94,6 +101,7 @@ class UncalibratedTargets(Targets):
     Each row is restored by a fit to the other rows, so that no text can make itself match.
     """
 
+    is_quantized = True
     # In levels squared. Rounding alone gives 1/12.
     MOST_ERROR = 0.4
 
@@ -143,9 +151,11 @@ def _line(sums: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 def stored_targets(vectors: Vectors, encoder: SpanEncoder, ranges: Vectors | None, latents: bool = False) -> Targets:
     """Floats, int8 or uint8, or packed sign bits. The type and the width tell which."""
     size = encoder.config.output_size if latents else encoder.config.embedding_size
-    rows = as_rows(vectors, size).cpu()
-    if not rows.is_floating_point():
-        rows = _as_bytes(rows)
+    rows = as_rows(vectors, size).detach().cpu()
+    if holds_codes(rows):
+        rows = _as_bytes(rows, size)
+    elif not rows.numel():
+        rows = rows.float()
     is_packed = not rows.is_floating_point() and rows.shape[1:] == (-(-size // 8),)
     if ranges is not None and (rows.is_floating_point() or is_packed):
         raise ValueError("`ranges` are for int8 and uint8 vectors, and these are not. Leave them out.")
@@ -168,6 +178,25 @@ def stored_targets(vectors: Vectors, encoder: SpanEncoder, ranges: Vectors | Non
     return UncalibratedTargets(unsigned(rows), Moments.of(encoder))
 
 
+def targets_of_texts(
+    vectors: Vectors, embeddings: torch.Tensor, encoder: SpanEncoder, ranges: Vectors | None = None
+) -> Targets:
+    """`stored_targets` for texts whose own `embeddings` are known. Vectors that are not those texts' are refused."""
+    targets = stored_targets(vectors, encoder, ranges)
+    if len(targets) != len(embeddings):
+        raise ValueError(f"There are {len(targets)} vectors for {len(embeddings)} texts. Give one each, in order.")
+    stored, own = (F.normalize(rows) for rows in (targets.vectors, embeddings.cpu()))
+    others = own.roll(len(own) // 2, 0)
+    margins = torch.linalg.vecdot(stored, own - others)[(own - others).norm(dim=1) > 1e-3]
+    if len(margins) >= FEWEST_ROWS_TO_COMPARE and (margins > 0).float().mean() < LEAST_SHARE_NEARER:
+        raise ValueError(
+            f"The stored vectors are hardly nearer to their own texts than to others, by {embedder_name(encoder)}. "
+            "Name the encoder that made them with --encoder, and keep the vectors in the order of the texts."
+        )
+    targets.learn(range(len(targets)), embeddings.cpu())
+    return targets
+
+
 def _gap(dtype: torch.dtype, encoder: SpanEncoder) -> float:
     """Wider where the vectors were stored in bfloat16, or where the encoder computes in half precision."""
     is_own = encoder.config.api or encoder.config.stored
@@ -175,17 +204,18 @@ def _gap(dtype: torch.dtype, encoder: SpanEncoder) -> float:
     return max(EXACT_GAP, 0.1 * torch.finfo(dtype).eps ** 2, 2 * computed**2)
 
 
-def _as_bytes(rows: torch.Tensor) -> torch.Tensor:
-    """JSON and lists lose the type, which the range of the numbers then shows."""
+def _as_bytes(rows: torch.Tensor, size: int) -> torch.Tensor:
+    """JSON and vector stores lose the type, which the range of the numbers then shows."""
+    low, high = map(int, rows.float().aminmax())
+    if -1 <= low <= high <= 1 and rows.shape[1:] == (size,):
+        return quantize(rows.float(), "binary")
     if rows.dtype in (torch.int8, torch.uint8):
         return rows
-    if rows.dtype != torch.bool and rows.numel():
-        low, high = rows.long().aminmax()
-        if -128 <= low < 0 and high <= 127:
-            return rows.to(torch.int8)
-        if low >= 0 and 127 < high <= 255:
-            return rows.to(torch.uint8)
-    raise ValueError(f"Each embedding must hold floats, int8 or uint8, and these {rows.dtype} numbers are neither.")
+    if -128 <= low < 0 and high <= 127:
+        return rows.to(torch.int8)
+    if low >= 0 and 127 < high <= 255:
+        return rows.to(torch.uint8)
+    raise ValueError(f"The embeddings are whole numbers from {low} to {high}. Give floats, int8, uint8 or sign bits.")
 
 
 def _checked_calibration(ranges: Vectors, encoder: SpanEncoder, size: int) -> torch.Tensor:

@@ -13,6 +13,7 @@ from ..batching import pad_states
 from ..encoder import SpanEncoder
 from ..growing import grow_rows
 from ..vec2text import Vec2TextCorrector
+from ..vec2text.embedding import HypothesisEmbedder
 from ..with_encoder import ENCODER_TOKENIZER_FOLDER, ModelWithEncoder
 from .configuration import VDLMConfig, require_same_space
 from .denoiser import Denoiser, PromptStates
@@ -102,7 +103,8 @@ class VDLMForLatentDiffusion(ModelWithEncoder, VDLMGenerationMixin):
                 best_of=1,
             )
             return self.generate(prompts, latents=latents, span_mask=span_mask, generation_config=settings).steps or []
-        spans = iter(self.renderer.invert(latents[span_mask], **self.generation_config.rendering).texts)
+        options = self.generation_config.rendering | {"embedder": HypothesisEmbedder(self.encoder)}
+        spans = iter(self.renderer.invert(latents[span_mask], **options).texts)
         return [[next(spans) for _ in range(count)] for count in span_mask.sum(1).tolist()]
 
     def make_room(self, num_slots: int, separators: Iterable[str]) -> None:

@@ -8,7 +8,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 from transformers.utils import ModelOutput
 
-from ..vec2text.generation import Hypothesis
+from ..inversion.outputs import Hypothesis
 from ..vec2text.tokenization import decode_texts, encode_texts
 from .joining import join_spans
 from .rendering import Place, Rendering

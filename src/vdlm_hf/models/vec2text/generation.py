@@ -2,73 +2,58 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from transformers.utils import ModelOutput
 
+from ...options import option
 from ..batching import pad_ids
 from ..generation import GenerationSettings, SettingsGenerationMixin, evaluation_mode
 from ..hardware import has_fast_bf16
-from ..inversion.checks import checked_vectors, scale_mismatch
+from ..inversion.checks import Vectors, are_latents, checked_vectors, scale_mismatch
+from ..inversion.outputs import Hypothesis, InversionOutput
+from ..inversion.search import MAX_BATCH_SIZE, MAX_ENCODER_CALLS, EncoderSearch, Found, as_output
+from ..inversion.targets import Targets, stored_targets
 from .decoding import greedy_decode
 from .embedding import EmbeddingFunction, HypothesisEmbedder
+from .last_stage import improved_by_search, search_budget
 from .lean_t5 import LeanT5
 from .search import Search
 
 PRECISIONS = ("auto", "float32", "bfloat16")
 # A narrower T5 spends too little of its time in large products to gain from bf16.
 MIN_BF16_WIDTH = 512
+# A step's work grows with the square of the beam's width.
+MAX_STEPS, MAX_BEAM_WIDTH = 10_000, 256
+SEARCH_STARTS = 16
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class InversionConfig(GenerationSettings):
-    """
-    Args:
-        num_steps: The most corrections. 0 runs the hypothesizer alone.
-        sequence_beam_width: Hypotheses kept after each correction. 0 and 1 both mean greedy search.
-        batch_size: Rows inverted together, which bounds memory.
-        precision: Of the T5 models' large products. "auto" is bfloat16 where that is faster, else float32.
-        check_scale: Refuse embeddings whose norms show that they come from another pooling recipe.
-        output_trace: Return each step's closest hypothesis with its cosine.
-    """
-
-    num_steps: int = 10
-    sequence_beam_width: int = 1
-    batch_size: int = 256
-    precision: str = "auto"
-    check_scale: bool = True
-    output_trace: bool = False
+    num_steps: int = option(10, "The most corrections. 0 runs the hypothesizer alone.")
+    sequence_beam_width: int = option(1, "Hypotheses kept after each correction. 0 and 1 both mean greedy search.")
+    max_encoder_calls: int | None = option(None, "The search's budget for each row. After a model, 0 turns it off.")
+    batch_size: int = option(256, "Rows inverted together, which bounds memory.")
+    precision: str = option("auto", "Of the T5 models' large products: float32, bfloat16, or auto for the faster.")
+    check_scale: bool = option(True, "Refuse embeddings whose norms show another pooling recipe.")
+    output_trace: bool = option(False, "Return each step's closest hypothesis with its cosine.")
 
     def validate(self, *args: Any, **kwargs: Any) -> None:
-        self.require_integer("num_steps", minimum=0)
-        self.require_integer("sequence_beam_width", minimum=0)
-        self.require_integer("batch_size", minimum=1)
+        self.require_integer("num_steps", minimum=0, maximum=MAX_STEPS)
+        self.require_integer("sequence_beam_width", minimum=0, maximum=MAX_BEAM_WIDTH)
+        self.require_integer("batch_size", minimum=1, maximum=MAX_BATCH_SIZE)
+        if self.max_encoder_calls is not None:
+            self.require_integer("max_encoder_calls", minimum=0, maximum=MAX_ENCODER_CALLS)
         if self.precision not in PRECISIONS:
             raise ValueError(f"Unknown precision {self.precision!r}. Choose from: {', '.join(PRECISIONS)}.")
 
 
-class Hypothesis(NamedTuple):
-    text: str
-    cosine: float
+class Corrected(NamedTuple):
+    """The closest hypothesis with its latent, each step's closest, and the closest texts of all, best first."""
 
-
-@dataclass
-class InversionOutput(ModelOutput):
-    """
-    Args:
-        texts: For each row, the hypothesis closest to its target.
-        cosines: [rows], their cosines to the targets.
-        embeddings: [rows, size], their own embeddings.
-        trace: For each row, the closest hypothesis of each step that it took, if asked for.
-    """
-
+    found: Found
+    trace: list[Hypothesis]
     texts: list[str]
-    cosines: Any = None
-    embeddings: Any = None
-    trace: list[list[Hypothesis]] | None = None
 
 
 class Vec2TextGenerationMixin(SettingsGenerationMixin):
@@ -78,57 +63,107 @@ class Vec2TextGenerationMixin(SettingsGenerationMixin):
     hypothesizer: Any
     corrector: Any
     tokenizer: Any
+    _encoder_search: EncoderSearch | None = None
 
     def embed(self, texts: str | Sequence[str]) -> torch.Tensor:
-        """[texts, size]: what `invert` inverts."""
+        """[texts, size] latents: the encoder's embeddings, after its fitted projection if it has one."""
         return self.encoder([texts] if isinstance(texts, str) else texts)
 
     @torch.no_grad()
     def invert(
         self,
-        embeddings: torch.Tensor | np.ndarray | Sequence[Any],
+        embeddings: Vectors,
         generation_config: InversionConfig | None = None,
         *,
         embedder: EmbeddingFunction | HypothesisEmbedder | None = None,
+        ranges: Vectors | None = None,
         **overrides: Any,
     ) -> InversionOutput:
         """Texts for one embedding or many. Keywords override the `InversionConfig`.
 
         Args:
-            embedder: A function to use in place of `embed`, from a list of texts to their vectors. It never gets a
-                text twice. A planner passes one `HypothesisEmbedder` to all its calls instead; its latents are
-                predictions, so their scale is not checked.
+            embeddings: As the encoder's own library gives or quantises them, or as `embed` gives them.
+            embedder: A function to use in place of the encoder, from a list of texts to floats of the same kind as
+                `embeddings`. It never gets a text twice. A planner passes one `HypothesisEmbedder` to all its calls
+                instead. Its latents are predictions, which no text matches, so they are neither checked nor searched.
+            ranges: For int8 and uint8, as in `EncoderSearch.invert`.
         """
-        settings = (generation_config or self.generation_config).overridden(**overrides)
-        targets = checked_vectors(embeddings, self.encoder)
-        if not isinstance(embedder, HypothesisEmbedder):
-            if settings.check_scale and (mismatch := scale_mismatch(targets, self.encoder)):
+        if not isinstance(generation_config, InversionConfig | None):
+            raise ValueError("`generation_config` must be an InversionConfig. Pass one, or its fields as keywords.")
+        settings, encoder = (generation_config or self.generation_config).overridden(**overrides), self.encoder
+        if isinstance(embedder, HypothesisEmbedder):
+            budget, targets = 0, Targets(checked_vectors(embeddings, encoder).cpu())
+            rows = self._corrected(targets.vectors.to(self.device), embedder, settings)
+            found = [row.found for row in rows]
+        else:
+            if overrides.get("num_steps") and not self.config.corrector_is_trained:
+                raise ValueError("This model has no trained corrector to take steps with. Leave `num_steps` out.")
+            budget = search_budget(settings.max_encoder_calls, encoder, has_embedder=embedder is not None)
+            latents = are_latents(embeddings, encoder)
+            targets = stored_targets(embeddings, encoder, ranges, latents)
+            is_checked = settings.check_scale and not targets.is_quantized
+            if is_checked and (mismatch := scale_mismatch(targets.vectors, encoder, latents)):
                 raise ValueError(f"{mismatch} To invert them as they are, turn `check_scale` off.")
-            embedder = HypothesisEmbedder(self.encoder, embedder, batch_size=settings.batch_size)
+            rows, found = self._corrected_in_space(targets, latents, embedder, settings)
+        if budget:
+            if self._encoder_search is None or self._encoder_search.encoder is not encoder:
+                self._encoder_search = EncoderSearch(encoder)
+            searcher, starts = self._encoder_search.searcher(latents), [row.texts for row in rows]
+            found = improved_by_search(searcher, targets, found, starts, budget, settings.batch_size)
+        output = as_output(found, targets, self.device)
+        if settings.output_trace:
+            lasts = map(Hypothesis, output.texts, output.cosines.tolist())
+            output["trace"] = [
+                row.trace + [last] * (last.text != row.found.text) for row, last in zip(rows, lasts, strict=True)
+            ]
+        return output
+
+    generate = invert
+
+    def _corrected_in_space(
+        self, targets: Targets, latents: bool, function: EmbeddingFunction | None, settings: InversionConfig
+    ) -> tuple[list[Corrected], list[Found]]:
+        """The networks read latents. Each row's closest hypothesis is also given with a vector like its target's."""
+        encoder, vectors = self.encoder, targets.vectors.to(self.device)
+        embedder = HypothesisEmbedder(encoder, function, batch_size=settings.batch_size, gives_latents=latents)
+        rows = self._corrected(vectors if latents else encoder.project(vectors), embedder, settings)
+        found = [row.found for row in rows]
+        if found and encoder.projection is not None and not latents:
+            embeddings = embedder.embeddings([row.text for row in found]).cpu()
+            found = [row._replace(vector=vector) for row, vector in zip(found, embeddings, strict=True)]
+        if found:
+            targets.learn(range(len(found)), torch.stack([row.vector for row in found]))
+        return rows, found
+
+    def _corrected(
+        self, latents: torch.Tensor, embedder: HypothesisEmbedder, settings: InversionConfig
+    ) -> list[Corrected]:
+        limit, width = self.config.max_text_tokens, max(1, settings.sequence_beam_width)
         search = Search(
             self,
             embedder,
             num_steps=settings.num_steps if self.config.corrector_is_trained else 0,
-            beam_width=max(1, settings.sequence_beam_width),
-            first_width=max(1, settings.sequence_beam_width),
+            beam_width=width,
+            first_width=width,
             batch_size=settings.batch_size,
-            first_tokens=self.config.max_text_tokens,
-            later_tokens=self.config.max_text_tokens,
+            first_tokens=limit,
+            later_tokens=limit,
             dtype=self._product_dtype(settings.precision),
             stop_when_exact=True,
         )
-        texts, cosines, closest = [""] * len(targets), [0.0] * len(targets), torch.empty_like(targets)
-        traces: list[list[Hypothesis]] = [[] for _ in texts]
+        results: dict[int, Corrected] = {}
         with evaluation_mode(self):
-            for rows, path in search.run(targets):
-                leaders = path.leaders()
-                for row in rows:
-                    texts[row], cosines[row], closest[row] = max(leaders, key=attrgetter("cosine"))
-                    if settings.output_trace:
-                        traces[row] = [Hypothesis(leader.text, leader.cosine) for leader in leaders]
-        return InversionOutput(texts, targets.new_tensor(cosines), closest, traces if settings.output_trace else None)
-
-    generate = invert
+            for rows, path in search.run(latents):
+                ids = max(path.closest, key=lambda ids: path.candidates[ids].cosine)
+                best, is_cut = path.candidates[ids], ids[-1] != self.config.corrector_config.eos_token_id
+                others = sorted(path.candidates.values(), key=lambda other: -other.cosine)[:SEARCH_STARTS]
+                corrected = Corrected(
+                    Found(best.text, best.embedding.cpu(), is_cut, calls=0),
+                    [Hypothesis(leader.text, leader.cosine) for leader in path.leaders()],
+                    [best.text, *(other.text for other in others)],
+                )
+                results |= dict.fromkeys(rows, corrected)
+        return [results[row] for row in range(len(latents))]
 
     def _product_dtype(self, precision: str) -> torch.dtype:
         fast = has_fast_bf16(self.device)

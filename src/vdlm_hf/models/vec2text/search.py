@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..inversion.targets import EXACT_GAP
 from .beam_decoding import beam_decode
 from .decoding import greedy_decode
 from .embedding import HypothesisEmbedder
@@ -16,8 +17,6 @@ from .lean_t5 import LeanT5
 from .tokenization import decode_texts
 
 Ids = tuple[int, ...]
-# Nothing is closer than this, short of rounding error.
-EXACT_COSINE = 1 - 1e-6
 
 
 class Candidate(NamedTuple):
@@ -139,7 +138,7 @@ class Search:
         cosines = [path.candidates[ids].cosine for ids in proposed]
         path.beams.append(tuple(dict.fromkeys(proposed[place] for place in self.ranking(cosines)))[: self.beam_width])
         path.closest.append(proposed[cosines.index(max(cosines))])
-        return not path.period and not (self.stop_when_exact and max(cosines) >= EXACT_COSINE)
+        return not path.period and not (self.stop_when_exact and max(cosines) >= 1 - EXACT_GAP)
 
     def _correct(self, paths: list[Path], targets: torch.Tensor, projected: torch.Tensor, running: list[int]) -> None:
         """Correct the survivors that have not been corrected before."""
