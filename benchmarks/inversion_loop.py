@@ -51,7 +51,9 @@ def main():
         network.t5.set_attn_implementation(fastest_t5_attention())
         network.to(torch.bfloat16 if has_fast_bf16(device) else torch.float32)
     sides = {
-        "ours": lambda targets, steps: model.invert(targets, num_steps=steps, check_scale=False).texts,
+        "ours": lambda targets, steps: (
+            model.invert(targets, num_steps=steps, check_scale=False, max_encoder_calls=0).texts
+        ),
         "plain": lambda targets, steps: plain_loop(model, targets, steps),
     }
     print("| Batch | Ours, s | Plain, s | Speed-up | Exact, ours and plain |\n" + "|---" * 5 + "|")

@@ -35,7 +35,7 @@ def main(side: str, case: dict[str, Any], output: Path) -> None:
 
     def invert(rows: Any, steps: int) -> list[str]:
         if side == "defaults":
-            return corrector.invert(rows).texts
+            return corrector.invert(rows, max_encoder_calls=0).texts
         return package.invert_embeddings(rows, corrector, steps, case["beam_width"])
 
     start = time.perf_counter()

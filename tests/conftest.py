@@ -19,7 +19,7 @@ def private_encoding_cache(tmp_path_factory):
     folder = tmp_path_factory.mktemp("assets")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_ASSETS_CACHE", str(folder))
-        patch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(folder))
+        patch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(folder))
         patch.setenv("OMP_NUM_THREADS", "1")
         yield
 

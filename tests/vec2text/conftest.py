@@ -21,7 +21,10 @@ def golden():
 @pytest.fixture(scope="session")
 def corrector():
     """The golden pair, on the GPU if there is one. Tests must leave it as it is."""
-    return load_corrector(GOLDEN / "hypothesizer", GOLDEN / "corrector")
+    model = load_corrector(GOLDEN / "hypothesizer", GOLDEN / "corrector")
+    # The golden values are the corrector's alone.
+    model.generation_config.max_encoder_calls = 0
+    return model
 
 
 @pytest.fixture

@@ -114,13 +114,17 @@ def test_an_embedder_is_called_in_batches_and_once_for_each_text(corrector, targ
         (lambda rows: rows[:, :384], {}, r"size 768.*gtr-t5-base.*\(10, 384\)"),
         (lambda rows: rows[None], {}, r"\(1, 10, 768\)"),
         (lambda rows: rows.index_fill(0, torch.tensor(3), torch.nan), {}, "row 3 holds NaN"),
-        (lambda rows: rows.to(torch.int8), {}, "must hold floats"),
+        (lambda rows: (rows * 1e5).long(), {}, "Give floats, int8"),
         (lambda rows: ["a text"], {}, "`embed` it first"),
         (torch.nn.functional.normalize, {}, "normalised to length 1.*mean pooling"),
         (lambda rows: rows * 12, {}, "row 0 has norm"),
         (lambda rows: rows.index_fill(0, torch.tensor(2), 0), {}, "row 2 has norm 0"),
         (torch.clone, {"num_steps": -1}, "num_steps"),
         (torch.clone, {"sequence_beam_width": -1}, "sequence_beam_width"),
+        (torch.clone, {"sequence_beam_width": 100_000}, "over the limit"),
+        (torch.clone, {"num_steps": 10**6}, "over the limit"),
+        (torch.clone, {"max_encoder_calls": 10**9}, "over the limit"),
+        (torch.clone, {"generation_config": {"num_steps": 1}}, "must be an InversionConfig"),
         (torch.clone, {"precision": "int4"}, "Unknown precision"),
         (torch.clone, {"steps": 3}, "Unknown generation option steps"),
         (torch.clone, {"embedder": lambda texts: np.ones((len(texts), 5))}, "embedder outputs of size 768"),
@@ -174,13 +178,14 @@ def test_the_command_refuses_bad_files(saved, targets, tmp_path):
     save_file({"a": targets, "b": targets.clone()}, tmp_path / "two.safetensors")
     (tmp_path / "cut.safetensors").write_bytes(b"12345")
     (tmp_path / "empty.npy").touch()
+    (tmp_path / "rows.pt").touch()
     messages = {
         "objects.npy": "Cannot read",
         "absent.npy": "Cannot read",
         "empty.npy": "Cannot read",
         "cut.safetensors": "Cannot read",
         "two.safetensors": "--tensor: a, b",
-        "rows.pt": r"\.npy or \.safetensors",
+        "rows.pt": r"\.npy, \.safetensors, \.parquet",
     }
     for name, message in messages.items():
         with pytest.raises(ValueError, match=message):

@@ -4,6 +4,7 @@ import argparse
 import json
 
 from ..evaluation.answering import NOT_SETTINGS
+from ..evaluation.inversion_options import InversionOptions
 from ..evaluation.options import EvaluationOptions
 from ..evaluation.posing import TASK_NAMES
 from ..evaluation.run import evaluate
@@ -26,6 +27,7 @@ def main(argv: list[str]) -> None:
         help="score these JSON Lines with `text`, and perhaps `prompt`, instead of a model",
     )
     add_flags(parser, [EvaluationOptions], skipped=("steps_column",))
+    add_flags(parser.add_argument_group("inversion"), [InversionOptions], skipped=())
     sampling = parser.add_argument_group("generation", "Each defaults to the model's saved setting.")
     add_flags(sampling, [VDLMGenerationConfig, InversionConfig, SSMMDLMGenerationConfig], NOT_SETTINGS)
     options = vars(parser.parse_args(argv))

@@ -7,7 +7,7 @@ from dataclasses import fields
 from typing import Any, get_args
 
 # Their values are the user's words, in which ~ is only a character.
-TEXT_FLAG_ENDINGS = ("prompt", "column", "template", "message")
+TEXT_FLAG_ENDINGS = ("prompt", "column", "template", "message", "prefix")
 
 
 def with_home_expanded(argv: list[str]) -> list[str]:

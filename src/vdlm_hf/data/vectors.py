@@ -62,7 +62,7 @@ def as_vectors(cells: list[object], place: str) -> np.ndarray:
         except (ValueError, RecursionError):
             vector = np.array(None)
         if vector.ndim != 1 or vector.dtype.kind not in "biuf":
-            raise ValueError(f"Row {number} of {place} is {str(cell)[:40]!r}, not a list such as [0.1, 0.2]. Repair it.")
+            raise ValueError(f"Row {number} of {place} is {str(cell)[:40]!r}, not a list of numbers. Repair it.")
         if vectors and len(vector) != len(vectors[0]):
             raise ValueError(
                 f"Row {number} of {place} has {len(vector)} numbers, but the first has {len(vectors[0])}. Repair it."
@@ -114,7 +114,9 @@ def _read_bare_lists(path: Path) -> list[object]:
 
 def _read_table(rows: Dataset, name: str | None, path: Path) -> np.ndarray:
     names, first = rows.column_names, rows.with_format(None)[0]
-    chosen = [own for own in names if own == name] or [n for n in names if n.casefold() == (name or EMBEDDING).casefold()]
+    chosen = [own for own in names if own == name] or [
+        n for n in names if n.casefold() == (name or EMBEDDING).casefold()
+    ]
     if not chosen and name is None:
         chosen = [own for own in names if BARE_LISTS.match(str(first[own]))]
     if len(chosen) != 1:

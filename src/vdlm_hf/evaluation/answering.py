@@ -15,6 +15,7 @@ from ..models.ssm_mdlm.prompts import encode_prompts
 from ..models.vdlm import VDLMForLatentDiffusion
 from .likelihood import NUM_SAMPLES, likelihood_bound, token_ids
 from .problems import Problem, continuation, cut_at
+from .recovery import recovery
 
 # What was answered, ready for JSON. `text` is what gets graded.
 Record = dict[str, Any]
@@ -55,9 +56,10 @@ class Inverter(Answerer):
         self.model.encoder.span_ids([problem.reference for problem in problems])
 
     def __call__(self, problems: Sequence[Problem]) -> list[Record]:
-        embeddings = self.model.embed([problem.reference for problem in problems])
-        output = self.model.invert(embeddings, self.config, check_scale=False)
-        return [{"text": t, "cosine": c} for t, c in zip(output.texts, output.cosines.tolist(), strict=True)]
+        references, encoder = [problem.reference for problem in problems], self.model.encoder
+        output = self.model.invert(encoder(references, project=False), self.config, check_scale=False)
+        rows = zip(output.texts, output.cosines.tolist(), recovery(encoder, references, output.texts)[0], strict=True)
+        return [{"text": text, "cosine": cosine, "recovered": recovered} for text, cosine, recovered in rows]
 
 
 class Planning(Answerer):

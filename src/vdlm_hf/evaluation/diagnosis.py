@@ -12,8 +12,8 @@ from ..data.examples import Example
 from ..data.fitting import fit_to_slots
 from ..data.splitting import SplitText, split_text
 from ..models.batching import pad_states
-from ..models.vec2text.embedding import HypothesisEmbedder
 from ..models.inversion.outputs import Hypothesis, InversionOutput
+from ..models.vec2text.embedding import HypothesisEmbedder
 from .answering import Planning, Record
 from .grading import Grader
 from .journal import Journal

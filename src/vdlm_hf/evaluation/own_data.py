@@ -6,20 +6,18 @@ from pathlib import Path
 from datasets import Dataset
 
 from ..data.answered import chosen
-from ..data.columns import ColumnNames, describe_columns
+from ..data.columns import ColumnNames
 from ..data.examples import Example, as_text, distinct_spans, prompt_and_completion, require_prompts
 from ..data.fitting import fit_to_window
 from ..data.parsers import Row
 from ..data.reading import load_rows
 from ..data.splitting import split_text
 from ..data.tables import ROLES
+from ..data.whole_rows import texts_of
 from ..models.encoder import SpanEncoder
 from .overlap import prompt_and_text
 from .problems import Problem
 from .tasks import BENCHMARKS
-
-# Tried in this order. `ref` is E2E's.
-TEXT_COLUMNS = ("text", "completion", "ref")
 
 
 def completion_problems(data: str | Path, split: str, columns: ColumnNames) -> list[Problem]:
@@ -56,6 +54,12 @@ def _completion_problem(row: Row, number: int) -> Problem | None:
     )
 
 
+def text_rows(data: str | Path, split: str, columns: ColumnNames) -> Dataset:
+    # E2E's folder mixes files with and without references, so it cannot be read as one data set.
+    e2e_files = BENCHMARKS["e2e"].source.files(Path(data).expanduser(), split)
+    return columns.apply(load_rows(e2e_files[0] if e2e_files else data, split))
+
+
 def read_texts(
     data: str | Path,
     split: str,
@@ -64,12 +68,7 @@ def read_texts(
     encoder: SpanEncoder | None = None,
 ) -> list[str]:
     """Each row's text; or, given the least and most characters of a span, the distinct spans of them all."""
-    # E2E's folder mixes files with and without references, so it cannot be read as one data set.
-    e2e_files = BENCHMARKS["e2e"].source.files(Path(data).expanduser(), split)
-    dataset = columns.apply(load_rows(e2e_files[0] if e2e_files else data, split))
-    if (name := next((name for name in TEXT_COLUMNS if name in dataset.column_names), None)) is None:
-        raise ValueError(f"There is no `text` column; name it with --text_column. {describe_columns(dataset)}")
-    texts = [as_text(cell, name, number) for number, cell in enumerate(dataset[name][:], 1)]
+    texts = texts_of(text_rows(data, split, columns))
     if bounds is None:
         return texts
     examples = [Example(None, split_text(text, *bounds)) for text in texts]

@@ -9,6 +9,10 @@ from torch.nn import functional as F
 from ..models.encoder import SpanEncoder
 
 NEIGHBOURS, MOST_QUERIES, QUERIES_AT_ONCE = 10, 1000, 100
+LOW_SCORE_NOTE = (
+    "A low score shows only what this search could not do within its budget. It does not show that the vectors are "
+    "safe: a larger budget, a trained inverter or knowledge of the texts may recover more."
+)
 
 
 def recovery(encoder: SpanEncoder, references: Sequence[str], texts: Sequence[str]) -> tuple[list[bool], list[float]]:

@@ -18,11 +18,14 @@ from .card import add_to_card, require_generated_card
 from .diagnosis import Diagnosis
 from .given_texts import given_texts
 from .grading import Grades, standard_error
+from .inversion import evaluate_stored_vectors, wants_stored_vectors
+from .inversion_options import InversionOptions
 from .journal import Journal, weights_digest
 from .options import EvaluationOptions
 from .overlap import TrainingRecord
 from .posing import PosedTask, pose, require_runnable
 from .problems import Problem, distinct_questions
+from .recovery import LOW_SCORE_NOTE
 
 PACKAGES = ("vdlm_hf", "lm_eval", "math_verify", "sacrebleu", "transformers", "torch")
 MODEL_OPTIONS = ("diagnose", "update_card", "answer_template", "revision", "device")
@@ -53,9 +56,15 @@ def evaluate(
         model: One of the three models, or the folder or Hub id of one or of a PEFT adapter.
         data: A file or the data set's folder. Default: the benchmark's copy on the Hub.
         predictions: Instead of a model: texts in the data's order, or a file with `text` and perhaps `prompt`.
-        options: The fields of `EvaluationOptions`. Any other keyword is a generation setting of the model.
+        options: The fields of `EvaluationOptions` and `InversionOptions`. Any other is a generation setting.
     """
     own = EvaluationOptions(**{f.name: options.pop(f.name) for f in fields(EvaluationOptions) if f.name in options})
+    inversion = InversionOptions(
+        **{f.name: options.pop(f.name) for f in fields(InversionOptions) if f.name in options}
+    )
+    if wants_stored_vectors(task, data, own, inversion, has_predictions=predictions is not None):
+        require_runnable(task, data, own)
+        return Evaluation(*evaluate_stored_vectors(model, str(data), own, inversion, options))
     if (model is None) == (predictions is None):
         raise ValueError("Give either a model or --predictions.")
     require_runnable(task, data, own)
@@ -144,7 +153,7 @@ def _graded(posed: PosedTask, records: list[Record], protocol: dict[str, Any], d
     problems = posed.problems
     grades = posed.grade(problems, [record["text"] for record in records])
     if "cosine" in records[0]:
-        grades.metrics["cosine"] = fmean(record["cosine"] for record in records)
+        grades.metrics |= {name: fmean(record[name] for record in records) for name in ("cosine", "recovered")}
     results = {
         "task": protocol["task"],
         "metric": grades.metric,
@@ -160,6 +169,8 @@ def _graded(posed: PosedTask, records: list[Record], protocol: dict[str, Any], d
         "protocol": protocol,
         "versions": {name: found.version for name in PACKAGES for found in distributions(name=name)},
     }
+    if protocol["task"] == "inversion":
+        results["note"] = LOW_SCORE_NOTE
     predictions = [
         {"prompt": problem.prompt, "reference": problem.reference} | record
         for problem, record in zip(problems, records, strict=True)

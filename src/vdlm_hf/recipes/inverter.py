@@ -82,7 +82,9 @@ class InverterRecipe(Recipe[InverterOptions]):
         # As `data` lists them.
         texts = every if has_embeddings(self.rows.evaluation) else list(dict.fromkeys(every))
         chosen = torch.randperm(len(texts), generator=torch.Generator().manual_seed(0))[:MOST_SCORED_ROWS].tolist()
-        stored, ranges = as_stored(data.embeddings.stack(range(len(texts))), options.embedding_noise, options.quantization)
+        stored, ranges = as_stored(
+            data.embeddings.stack(range(len(texts))), options.embedding_noise, options.quantization
+        )
         references, settings = [texts[row] for row in chosen], {"ranges": ranges, "check_scale": False}
         written, alone = (
             model.invert(stored[chosen], **settings, **search).texts for search in ({}, {"max_encoder_calls": 0})

@@ -32,7 +32,7 @@ class StorageOptions:
 
     def require_known_storage(self) -> None:
         if not 0 <= self.embedding_noise < float("inf"):
-            raise ValueError(f"`embedding_noise` must be a finite number of at least 0, but is {self.embedding_noise}.")
+            raise ValueError(f"`embedding_noise` must be finite and at least 0, but is {self.embedding_noise}.")
         if self.quantization not in (None, *QUANTIZATIONS):
             raise ValueError(f"Unknown quantization {self.quantization!r}. Choose from: {', '.join(QUANTIZATIONS)}.")
 
@@ -57,7 +57,9 @@ class StoredEncoding:
 
     def __init__(self, examples: Sequence[Example], encoder: SpanEncoder, encoding: Encoding) -> None:
         self.encoder, self.encoding = encoder, encoding
-        self.stored = {i: example.embedding for i, example in enumerate(examples) if isinstance(example, StoredExample)}
+        self.stored = {
+            i: example.embedding for i, example in enumerate(examples) if isinstance(example, StoredExample)
+        }
 
     def spans(self, spans: Sequence[str]) -> CachedRows:
         rows, places = self.encoding.spans(spans), list(self.stored)

@@ -11,8 +11,8 @@ import torch
 from ..models.encoder.openai_api import openai_embeddings
 from ..models.generation import evaluation_mode
 from ..models.hardware import default_device
-from ..models.vec2text import Vec2TextCorrector
 from ..models.inversion.checks import checked_vectors, scale_mismatch
+from ..models.vec2text import Vec2TextCorrector
 from ..models.vec2text.conversion import convert_vec2text
 from ..models.vec2text.embedding import HypothesisEmbedder
 from ..models.vec2text.search import Candidate, Search

@@ -20,6 +20,8 @@ from .vocabulary import Ids
 # random texts.
 CONTEXTS, CONTEXT_TOKENS, PLACES = 256, 5, (0, 0, 1, 2, 2, 3, 4, 5)
 ALONE_SHARE = 0.25
+# Whitening counts those texts too. Otherwise merely being a sentence would be the largest part of any target.
+LONGER_SHARE = 0.3
 # As a share of the mean variance. Without it, whitening would magnify the directions that hold only noise.
 VARIANCE_FLOOR = 0.1
 CHUNK, SPOT_CHECKS = 2048, 8
@@ -47,8 +49,9 @@ class Atoms:
         alone, before, after = vectors.split([len(usable), CONTEXTS, len(inserted)])
 
         self.mean = alone.mean(0)
-        effects = alone - self.mean
-        variances, axes = torch.linalg.eigh((effects.T @ effects / len(effects)).double())
+        effects, longer = alone - self.mean, after - self.mean
+        moments = torch.lerp(effects.T @ effects / len(effects), longer.T @ longer / len(longer), LONGER_SHARE)
+        variances, axes = torch.linalg.eigh(moments.double())
         floored = variances + VARIANCE_FLOOR * variances.mean()
         self.matrix, whitened = (axes * floored.rsqrt()).float(), variances / floored
         self.dimensions = float(whitened.sum().square() / whitened.square().sum())

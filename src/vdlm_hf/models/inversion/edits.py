@@ -11,7 +11,7 @@ from .vocabulary import Ids, Vocabulary
 
 REORDER, DELETE, INSERT, SUBSTITUTE = range(4)
 # A long text has thousands of edits, so a sample of each kind is taken.
-MOST_MOVES, MOST_PLACEMENTS = 350, 500
+MOST_MOVES, MOST_SWAPS, MOST_PLACEMENTS = 350, 80, 500
 
 
 @dataclass
@@ -33,7 +33,9 @@ def edits_of(text: Ids, tokens: Sequence[int], vocabulary: Vocabulary, limit: in
     chosen = _sample(np.arange(len(allowed) * len(tokens)), MOST_PLACEMENTS, rng)
     placed, brought = allowed[chosen % len(allowed)], np.array(tokens, dtype=np.int64)[chosen // len(allowed)]
     moves = _moved(_sample(_block_bounds(length), MOST_MOVES, rng), length)
-    others = np.concatenate([_sample(np.flatnonzero(kinds == kind), MOST_MOVES // 4, rng) for kind in (REORDER, DELETE)])
+    others = np.concatenate(
+        [_sample(np.flatnonzero(kinds == kind), MOST_MOVES // 4, rng) for kind in (REORDER, DELETE)]
+    )
 
     rows = source[np.concatenate([moves, places[others], places[placed]])]
     new = np.concatenate([np.full(len(moves) + len(others), -1), brought])

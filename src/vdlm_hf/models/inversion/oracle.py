@@ -56,7 +56,7 @@ class Oracle:
         order = sorted(range(len(texts)), key=lambda row: len(texts[row]))
         for rows in (order[start : start + GRADIENT_ROWS] for start in range(0, len(order), GRADIENT_ROWS)):
             windows = [encoder.windows.frame(self.opening + texts[row]) for row in rows]
-            with torch.inference_mode(False), torch.enable_grad():
+            with torch.enable_grad():
                 ids, mask = pad_ids(windows, encoder.windows.pad_id, backbone.device)
                 inputs = backbone.get_input_embeddings()(ids).detach().requires_grad_()
                 output = backbone(inputs_embeds=inputs, attention_mask=mask.long(), output_hidden_states=True)

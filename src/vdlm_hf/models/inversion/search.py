@@ -1,6 +1,6 @@
 """`EncoderSearch`: from stored vectors to texts, with nothing but the encoder that made them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -33,7 +33,7 @@ MOST_IDLE_ROUNDS = 8
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class SearchConfig(GenerationSettings):
-    max_encoder_calls: int = option(2000, "The most texts that the search encodes for one row.")
+    max_encoder_calls: int = option(3000, "The most texts that the search encodes for one row.")
     max_new_tokens: int = option(64, "The most tokens of the encoder in a text.")
     batch_size: int = option(64, "Rows searched together.")
 
@@ -104,7 +104,7 @@ class EncoderSearch:
         targets = stored_targets(embeddings, self.encoder, ranges, latents)
         if len(blank := (targets.vectors == 0).all(1).nonzero()):
             raise ValueError(f"The embedding in row {int(blank[0])} is all zeros. Compute it again, or remove it.")
-        found = dict(self.searcher(latents).run(targets, dict.fromkeys(range(len(targets)), ()), settings))
+        found = self.searcher(latents).run(targets, dict.fromkeys(range(len(targets)), ()), settings)
         return as_output([found[row] for row in range(len(targets))], targets, self.encoder.device)
 
     def searcher(self, latents: bool) -> "Searcher":
@@ -136,15 +136,16 @@ class Searcher:
     def _shared(self) -> tuple[StringKernel, TokenScores]:
         return StringKernel(self.oracle.vocabulary), TokenScores(self.oracle, Atoms(self.oracle))
 
+    # The search takes gradients, even for a caller in inference mode.
+    @torch.inference_mode(False)
     @torch.no_grad()
-    def run(
-        self, targets: Targets, starts: dict[int, Sequence[str]], settings: SearchConfig
-    ) -> Iterator[tuple[int, Found]]:
-        """Search the rows that `starts` names, from the texts that it gives them, and yield each as it ends."""
+    def run(self, targets: Targets, starts: dict[int, Sequence[str]], settings: SearchConfig) -> dict[int, Found]:
+        """Search the rows that `starts` names, from the texts that it gives them."""
         limit, waiting, exact = min(settings.max_new_tokens, self.oracle.capacity), iter(starts), 0
         # One call is kept for the final text.
         budget, idle = max(1, settings.max_encoder_calls - 1), dict.fromkeys(starts, 0)
         running: dict[int, RowSearch] = {}
+        found: dict[int, Found] = {}
         if starts:
             kernel, scores = self._shared
         with tqdm(total=len(starts), desc="Searching", unit="row", delay=1, miniters=0, smoothing=0) as progress:
@@ -163,10 +164,11 @@ class Searcher:
                         exact += is_exact
                         progress.set_postfix(exact=exact, refresh=False)
                         progress.update()
-                        yield row, self._found(running.pop(row), index, next(iter(starts[row]), ""))
+                        found[row] = self._found(running.pop(row), index, next(iter(starts[row]), ""))
                     else:
                         search.aim(targets.vectors[row])
                 progress.update(0)
+        return found
 
     def _proposals(self, running: dict[int, RowSearch], scores: TokenScores, budget: int) -> dict[int, list[Ids]]:
         likeness = scores.likeness(torch.stack([search.residuals() for search in running.values()]))

@@ -118,6 +118,8 @@ class Surrogate:
         slots, weights = torch.from_numpy(self._slots.take(keys)), torch.from_numpy(values)
         sums = F.embedding_bag(slots, self._table, per_sample_weights=weights, mode="sum")
         coordinates = torch.addcdiv(self._offset, sums, norms[:, None])
-        distances = self._base + torch.linalg.vecdot(torch.addmm(-2 * self._along, coordinates, self._gram), coordinates)
+        distances = self._base + torch.linalg.vecdot(
+            torch.addmm(-2 * self._along, coordinates, self._gram), coordinates
+        )
         variances = self._variance * (1 + CONSTANT - torch.linalg.vecdot(coordinates, coordinates))
         return distances.clamp(min=1e-6).numpy(), variances.clamp(min=0).numpy()

@@ -14,8 +14,9 @@ from .quantization import LEVELS, grid, quantize, ranges_of, sign_bits, unsigned
 
 # In 1 - cosine. Nothing is closer than this, short of rounding error.
 EXACT_GAP = 1e-6
-FEWEST_ROWS_FOR_RANGES = 16
-FEWEST_ROWS_TO_COMPARE, LEAST_SHARE_NEARER = 4, 0.8
+# To estimate int8's ranges from: rows whose texts must be found too, and rows whose texts are known.
+FEWEST_ROWS_FOR_RANGES, FEWEST_KNOWN_ROWS = 16, 4
+LEAST_SHARE_NEARER = 0.8
 TYPICAL_TEXTS, TYPICAL_TOKENS = 256, 10
 
 
@@ -123,7 +124,7 @@ class UncalibratedTargets(Targets):
 
     def learn(self, rows: Sequence[int], embeddings: torch.Tensor) -> None:
         self._found.update(zip(rows, embeddings, strict=True))
-        if len(known := list(self._found)) < FEWEST_ROWS_FOR_RANGES:
+        if len(known := list(self._found)) < min(FEWEST_ROWS_FOR_RANGES, len(self)):
             return
         found = torch.stack(list(self._found.values()))
         errors = self._errors(known, found).clamp(0.1, 1e12)
@@ -148,7 +149,13 @@ def _line(sums: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return slope.float(), (y - slope * x).float()
 
 
-def stored_targets(vectors: Vectors, encoder: SpanEncoder, ranges: Vectors | None, latents: bool = False) -> Targets:
+def stored_targets(
+    vectors: Vectors,
+    encoder: SpanEncoder,
+    ranges: Vectors | None,
+    latents: bool = False,
+    fewest: int = FEWEST_ROWS_FOR_RANGES,
+) -> Targets:
     """Floats, int8 or uint8, or packed sign bits. The type and the width tell which."""
     size = encoder.config.output_size if latents else encoder.config.embedding_size
     rows = as_rows(vectors, size).detach().cpu()
@@ -170,10 +177,10 @@ def stored_targets(vectors: Vectors, encoder: SpanEncoder, ranges: Vectors | Non
         )
     if ranges is not None:
         return ByteTargets(unsigned(rows), ranges_of(_checked_calibration(ranges, encoder, size)))
-    if len(rows.unique(dim=0)) < FEWEST_ROWS_FOR_RANGES:
+    if len(rows.unique(dim=0)) < fewest:
         raise ValueError(
-            f"int8 vectors do not hold their own scale, and estimating it takes {FEWEST_ROWS_FOR_RANGES} distinct rows "
-            "that were quantised together. Give more rows, or the `ranges` that they were quantised with."
+            f"int8 vectors do not hold their own scale, and estimating it takes {fewest} distinct "
+            "rows that were quantised together. Give more rows, or the `ranges` that they were quantised with."
         )
     return UncalibratedTargets(unsigned(rows), Moments.of(encoder))
 
@@ -182,13 +189,13 @@ def targets_of_texts(
     vectors: Vectors, embeddings: torch.Tensor, encoder: SpanEncoder, ranges: Vectors | None = None
 ) -> Targets:
     """`stored_targets` for texts whose own `embeddings` are known. Vectors that are not those texts' are refused."""
-    targets = stored_targets(vectors, encoder, ranges)
+    targets = stored_targets(vectors, encoder, ranges, fewest=FEWEST_KNOWN_ROWS)
     if len(targets) != len(embeddings):
         raise ValueError(f"There are {len(targets)} vectors for {len(embeddings)} texts. Give one each, in order.")
     stored, own = (F.normalize(rows) for rows in (targets.vectors, embeddings.cpu()))
     others = own.roll(len(own) // 2, 0)
     margins = torch.linalg.vecdot(stored, own - others)[(own - others).norm(dim=1) > 1e-3]
-    if len(margins) >= FEWEST_ROWS_TO_COMPARE and (margins > 0).float().mean() < LEAST_SHARE_NEARER:
+    if len(margins) >= FEWEST_KNOWN_ROWS and (margins > 0).float().mean() < LEAST_SHARE_NEARER:
         raise ValueError(
             f"The stored vectors are hardly nearer to their own texts than to others, by {embedder_name(encoder)}. "
             "Name the encoder that made them with --encoder, and keep the vectors in the order of the texts."

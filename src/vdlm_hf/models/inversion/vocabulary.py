@@ -32,7 +32,7 @@ class Vocabulary:
         tokens = [token or "" for token in tokenizer.convert_ids_to_tokens(range(size))]
         opening = len(tokenizer.convert_tokens_to_string([tokens[word]]))
         pieces = [tokenizer.convert_tokens_to_string([tokens[word], token])[opening:] for token in tokens]
-        special = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
+        special = {*tokenizer.all_special_ids, *tokenizer("").input_ids} - {tokenizer.unk_token_id}
         is_usable = np.array([bool(t) and i not in special and not PLACEHOLDER.match(t) for i, t in enumerate(tokens)])
 
         is_long = np.array([len(piece.strip()) > 1 for piece in pieces]) & is_usable

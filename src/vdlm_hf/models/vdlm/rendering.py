@@ -8,10 +8,10 @@ import torch
 
 from ..batching import pad_ids
 from ..draws import RowDraws
+from ..inversion.outputs import Hypothesis, InversionOutput
 from ..vec2text import Vec2TextCorrector
 from ..vec2text.context_decoding import Draft, sample_tokens, write_spans
 from ..vec2text.embedding import HypothesisEmbedder
-from ..inversion.outputs import Hypothesis, InversionOutput
 from ..vec2text.tokenization import decode_texts, encode_texts
 from .sampling import Plan
 from .settings import VDLMGenerationConfig

@@ -38,7 +38,7 @@ def improved_by_search(
         batch_size=min(batch_size, SearchConfig.batch_size),
     )
     improved = list(found)
-    for row, new in searcher.run(targets, {row: starts[row] for row in inexact}, settings):
+    for row, new in searcher.run(targets, {row: starts[row] for row in inexact}, settings).items():
         before, after = torch.cosine_similarity(torch.stack([found[row].vector, new.vector]), targets.vectors[[row]])
         is_other = searcher.oracle.encode([new.text]) != searcher.oracle.encode([found[row].text])
         is_better = is_other and (after > before or targets.matches([row], new.vector[None]))
