@@ -96,7 +96,7 @@ def sampling(workload, count, batch):
 @contextmanager
 def inversion(workload, count, batch):
     renderer, path = workload.model.renderer, workload.scratch / "embeddings.npy"
-    renderer.generation_config.batch_size = batch
+    renderer.generation_config = renderer.generation_config.overridden(batch_size=batch, max_encoder_calls=0)
     np.save(path, embeddings := renderer.embed(workload.spans[:count]).cpu().numpy())
     yield three_interfaces(
         (renderer, "invert"),

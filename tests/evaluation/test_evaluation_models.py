@@ -51,10 +51,10 @@ def test_the_diagnosis_names_the_broken_stage(broken, sound, has_choices, model,
 
 
 def test_inversion_by_a_planner_or_its_renderer(model, rows_file):
-    whole, part = (evaluate(m, "inversion", rows_file, split_spans=True, num_steps=1) for m in (model, model.renderer))
+    whole, part = (evaluate(m, "inversion", rows_file, split_spans=True, num_steps=0) for m in (model, model.renderer))
     assert whole.predictions == part.predictions and whole.results["rows"] == 6 * 4 + 1 + 4
     references, texts = ([p[name] for p in whole.predictions] for name in ("reference", "text"))
-    cosines = torch.cosine_similarity(model.renderer.embed(references), model.renderer.embed(texts))
+    cosines = torch.cosine_similarity(*(model.encoder(side, project=False) for side in (references, texts)))
     assert whole.results["metrics"]["cosine"] == pytest.approx(cosines.mean().item(), abs=1e-4)
 
 

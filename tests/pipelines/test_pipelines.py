@@ -108,8 +108,8 @@ def test_a_saved_pipeline_needs_no_trust(model, tmp_path):
         ("diffusion-generation", {"question": PROMPT}, {}, "no `prompt`"),
         ("diffusion-generation", None, {}, "must be strings"),
         ("text-infilling", PROMPT, {}, "fills spans"),
-        ("embedding-inversion", [0.1, 0.2], {}, "embedding of 24 numbers"),
-        ("embedding-inversion", "text", {}, "embedding of 24 numbers"),
+        ("embedding-inversion", [0.1, 0.2], {}, "embeddings of size 48"),
+        ("embedding-inversion", "text", {}, "embedding of 48 numbers"),
     ],
 )
 def test_bad_input_is_named(model, task, inputs, options, message):

@@ -62,7 +62,7 @@ def test_noise_makes_the_renderer_robust(build):
         assert trainer.evaluate(ROWS)["eval_exact_match"] > 0.9
         latents = trainer.model.embed(SPANS * 10).cpu()
         noisy = latents + 0.8 * RowDraws(0, range(len(latents))).normal(24)
-        return sum(a == b for a, b in zip(trainer.model.invert(noisy).texts, SPANS * 10, strict=True)) / len(latents)
+        return sum(a == b for a, b in zip(trainer.model.invert(noisy, max_encoder_calls=0).texts, SPANS * 10, strict=True)) / len(latents)
 
     assert noisy_exact_share() > noisy_exact_share(paper_noise=0.0) + 0.05
 
@@ -71,6 +71,7 @@ def test_the_corrector_improves_on_a_weak_hypothesizer(build):
     trainer = build("renderer", latent_size=24, max_steps=160, corrector_share=0.9)
     trainer.train()
     renderer = trainer.model
+    renderer.generation_config.max_encoder_calls = 0
     right = [sum(map(str.__eq__, renderer.invert(renderer.embed(SPANS), num_steps=n).texts, SPANS)) for n in (0, 3)]
     assert right[0] < len(SPANS) / 2 and right[1] > 0.9 * len(SPANS)
 
