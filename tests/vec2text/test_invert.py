@@ -122,7 +122,6 @@ def test_an_embedder_is_called_in_batches_and_once_for_each_text(corrector, targ
         (torch.clone, {"num_steps": -1}, "num_steps"),
         (torch.clone, {"sequence_beam_width": -1}, "sequence_beam_width"),
         (torch.clone, {"sequence_beam_width": 100_000}, "over the limit"),
-        (torch.clone, {"num_steps": 10**6}, "over the limit"),
         (torch.clone, {"max_encoder_calls": 10**9}, "over the limit"),
         (torch.clone, {"generation_config": {"num_steps": 1}}, "must be an InversionConfig"),
         (torch.clone, {"precision": "int4"}, "Unknown precision"),

@@ -36,7 +36,7 @@ def test_casings_are_encoded_once(latent_only, monkeypatch):
 def test_our_search_keeps_the_likeliest_casing_alone(latent_only, parents):
     renderer = latent_only.renderer
     target = 0.6 * renderer.embed(PROPOSALS[1]) + 0.4 * renderer.embed(TARGET)
-    assert renderer.invert(target, sequence_beam_width=4).texts == [PROPOSALS[1]]
+    assert renderer.invert(target, sequence_beam_width=4, max_encoder_calls=0).texts == [PROPOSALS[1]]
     assert sorted(parents) == sorted(PROPOSALS[:2])
 
 

@@ -24,7 +24,7 @@ PRECISIONS = ("auto", "float32", "bfloat16")
 # A narrower T5 spends too little of its time in large products to gain from bf16.
 MIN_BF16_WIDTH = 512
 # A step's work grows with the square of the beam's width.
-MAX_STEPS, MAX_BEAM_WIDTH = 10_000, 256
+MAX_BEAM_WIDTH = 256
 SEARCH_STARTS = 16
 
 
@@ -39,7 +39,7 @@ class InversionConfig(GenerationSettings):
     output_trace: bool = option(False, "Return each step's closest hypothesis with its cosine.")
 
     def validate(self, *args: Any, **kwargs: Any) -> None:
-        self.require_integer("num_steps", minimum=0, maximum=MAX_STEPS)
+        self.require_integer("num_steps", minimum=0)
         self.require_integer("sequence_beam_width", minimum=0, maximum=MAX_BEAM_WIDTH)
         self.require_integer("batch_size", minimum=1, maximum=MAX_BATCH_SIZE)
         if self.max_encoder_calls is not None:

@@ -11,6 +11,8 @@ DEFAULT_CALLS = 1000
 # all-MiniLM-L6-v2 has 3e11, which takes a CPU core half a minute.
 MOST_CPU_WORK, MOST_ACCELERATOR_WORK = 1e12, 1e14
 SPARE_TOKENS = 16
+# Among many edits, some fit a noisy target a little better than its true text does.
+LEAST_GAIN = 0.1
 
 
 def search_budget(asked: int | None, encoder: SpanEncoder, has_embedder: bool) -> int:
@@ -29,7 +31,7 @@ def search_budget(asked: int | None, encoder: SpanEncoder, has_embedder: bool) -
 def improved_by_search(
     searcher: Searcher, targets: Targets, found: list[Found], starts: list[list[str]], budget: int, batch_size: int
 ) -> list[Found]:
-    """Search from the `starts` of each inexact row. Its text is replaced only by a closer one."""
+    """Search from the `starts` of each inexact row. Its text is replaced only by a clearly closer one."""
     inexact = [row for row, own in enumerate(found) if not targets.matches([row], own.vector[None])]
     lengths = map(len, searcher.oracle.encode([found[row].text for row in inexact]))
     settings = SearchConfig(
@@ -41,6 +43,7 @@ def improved_by_search(
     for row, new in searcher.run(targets, {row: starts[row] for row in inexact}, settings).items():
         before, after = torch.cosine_similarity(torch.stack([found[row].vector, new.vector]), targets.vectors[[row]])
         is_other = searcher.oracle.encode([new.text]) != searcher.oracle.encode([found[row].text])
-        is_better = is_other and (after > before or targets.matches([row], new.vector[None]))
+        is_closer = after - before > LEAST_GAIN * (1 - before)
+        is_better = is_other and (is_closer or targets.matches([row], new.vector[None]))
         improved[row] = new if is_better else found[row]._replace(calls=new.calls)
     return improved
