@@ -49,6 +49,14 @@ def test_a_model_is_scored_on_an_embedding_column(latent_only, tmp_path):
     assert [row["text"] for row in evaluation.predictions] == texts[::-1] and evaluation.score == 0
 
 
+def test_a_prefix_that_is_not_named_does_not_hide_the_texts(ordered_encoder, search, sentences, files):
+    texts = [json.loads(line)["text"] for line in files["data"].read_text().splitlines()]
+    np.save(files["embeddings"], search.embed([f"no {text}" for text in texts]).numpy())
+    evaluation = evaluate(task="inversion", encoder=ordered_encoder, limit=1, **files)
+    assert evaluation.score == 1 and evaluation.predictions[0]["text"] == f"no {sentences[0]}"
+    assert evaluation.results["sweep"][0]["cosine_to_clean"] < 0.999
+
+
 def test_vectors_of_other_texts_are_refused_and_not_scored_as_safe(ordered_encoder, files):
     vectors = np.load(files["embeddings"])
     for wrong, message in ((np.roll(vectors, 1, 0), "hardly nearer"), (vectors[1:], "95 vectors for the 96 rows")):

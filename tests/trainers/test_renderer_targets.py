@@ -32,7 +32,8 @@ def test_splices_teach_spans_that_the_data_lacks(build):
     def exact(count):
         trainer = build("renderer", rows=rows, spliced_spans=count, latent_size=12, max_steps=120, corrector_share=0)
         trainer.train()
-        return sum(map(str.__eq__, trainer.model.invert(trainer.model.embed(unseen), max_encoder_calls=0).texts, unseen))
+        texts = trainer.model.invert(trainer.model.embed(unseen), max_encoder_calls=0).texts
+        return sum(map(str.__eq__, texts, unseen))
 
     assert (exact(0), exact(100)) == (0, 3)
     with pytest.raises(ValueError, match="spliced_spans"):

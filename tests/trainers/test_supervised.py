@@ -62,7 +62,8 @@ def test_noise_makes_the_renderer_robust(build):
         assert trainer.evaluate(ROWS)["eval_exact_match"] > 0.9
         latents = trainer.model.embed(SPANS * 10).cpu()
         noisy = latents + 0.8 * RowDraws(0, range(len(latents))).normal(24)
-        return sum(a == b for a, b in zip(trainer.model.invert(noisy, max_encoder_calls=0).texts, SPANS * 10, strict=True)) / len(latents)
+        texts = trainer.model.invert(noisy, max_encoder_calls=0).texts
+        return sum(map(str.__eq__, texts, SPANS * 10)) / len(latents)
 
     assert noisy_exact_share() > noisy_exact_share(paper_noise=0.0) + 0.05
 

@@ -19,7 +19,7 @@ from ..models.inversion import EncoderSearch, SearchConfig
 from ..models.inversion.checks import Vectors, as_rows, embedder_name
 from ..models.inversion.outputs import InversionOutput
 from ..models.inversion.quantization import as_stored
-from ..models.inversion.targets import SignTargets, stored_targets, targets_of_texts
+from ..models.inversion.targets import SignTargets, Targets, stored_targets, targets_of_texts
 from ..models.loading import load_model, renderer_of, without_wrapper
 from ..options import refuse_unused
 from ..report import write_inversion_report
@@ -75,31 +75,28 @@ def evaluate_stored_vectors(
     attack, ranges = _attack(model, options, own, overrides), own.ranges and read_vectors(own.ranges)
     encoder, count = attack.encoder, min(options.limit or len(texts), len(texts))
     clean = attack.embed(texts).cpu()
-    stored = {"as stored": (given, ranges)} if given is not None else {"float32": (clean, None)}
+    stored = {"float32": (clean, None)} if given is None else {"as stored": (given, ranges)}
     stored |= {defence.name: as_stored(clean, *defence, options.seed) for defence in own.defences()}
-    neighbours = {}
-    for name, (vectors, known) in stored.items():
-        is_given = name == "as stored"
-        targets = (
-            targets_of_texts(vectors, clean, encoder, known) if is_given else stored_targets(vectors, encoder, known)
+    distortions = {
+        name: _distortion(
+            targets_of_texts(vectors, clean, encoder, known)
+            if vectors is given
+            else stored_targets(vectors, encoder, known),
+            clean,
         )
-        # An index of sign bits ranks by Hamming distance.
-        indexed = 2.0 * targets.bits - 1 if isinstance(targets, SignTargets) else targets.vectors
-        neighbours[name] = surviving_neighbours(clean, indexed)
+        for name, (vectors, known) in stored.items()
+    }
 
     protocol = {"task": "inversion", "split": options.split, "limit": options.limit, "seed": options.seed}
     protocol |= attack.identity | {"rows_digest": digest(texts), "sweep": list(stored)}
     protocol["vectors_digest"] = None if given is None else [_digest(given), ranges is not None and _digest(ranges)]
-    problems, journal = (
-        [Problem(str(row), text) for row, text in enumerate(texts[:count])],
-        Journal(options.output_dir),
-    )
-    sweep, predictions = [], []
+    problems = [Problem(str(row), text) for row, text in enumerate(texts[:count])]
+    journal, sweep, predictions = Journal(options.output_dir), [], []
     with journal.claimed(protocol):
         for name, (vectors, known) in stored.items():
             answer = partial(_inverted, attack, vectors[:count], known)
             records = journal.answers(f"{name} vectors", problems, answer, count)
-            sweep.append({"setting": name} | _scores(records) | {"neighbours_kept": neighbours[name]})
+            sweep.append({"setting": name} | _scores(records) | distortions[name])
             numbered = zip(places, records, strict=False)
             predictions += [{"setting": name, "row": place + 1} | record for place, record in numbered]
         results = {
@@ -161,9 +158,22 @@ def _attack(model: Any, options: EvaluationOptions, own: InversionOptions, overr
     return Attack(renderer.encoder, embed, invert, identity)
 
 
+def _distortion(targets: Targets, clean: torch.Tensor) -> dict[str, float | None]:
+    # An index of sign bits ranks by Hamming distance.
+    indexed = 2.0 * targets.bits - 1 if isinstance(targets, SignTargets) else targets.vectors
+    return {
+        "neighbours_kept": surviving_neighbours(clean, indexed),
+        "cosine_to_clean": float(torch.cosine_similarity(targets.vectors, clean).mean()),
+    }
+
+
 def _inverted(attack: Attack, vectors: Vectors, ranges: Vectors | None, problems: Sequence[Problem]) -> list[Record]:
     output, references = attack.invert(vectors, ranges=ranges), [problem.reference for problem in problems]
     recovered, f1 = recovery(attack.encoder, references, output.texts)
+    # Vectors that were made with a prefix, such as E5's, give away their texts even if nobody names it.
+    wanted, found = (attack.encoder.windows.ids(side) for side in (references, output.texts))
+    for row, (reference, text) in enumerate(zip(wanted, found, strict=True)):
+        recovered[row] |= output.exact[row] and text[-len(reference) :] == reference
     columns = {"reference": references, "text": output.texts, "recovered": recovered, "token_f1": f1}
     columns |= {name: output[name] for name in ("exact", "truncated", "encoder_calls")}
     columns |= {"cosine": output.cosines.tolist()}
