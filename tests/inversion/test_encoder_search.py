@@ -7,8 +7,9 @@ import pytest
 import tiny
 import torch
 from huggingface_hub import cached_assets_path
+from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import GenerationConfig
+from transformers import AutoConfig, AutoModel, GenerationConfig, PreTrainedTokenizerFast
 
 from vdlm_hf import EncoderSearch, SpanEncoder
 from vdlm_hf.cli.invert import main
@@ -28,6 +29,19 @@ def test_other_architectures_and_poolings(tmp_path, kind, pooling):
     search = EncoderSearch(tiny.tiny_encoder_folder(tmp_path, kind), pooling=pooling)
     output = search.invert(search.embed(["red hat", "ava has a pen"]), max_encoder_calls=600)
     assert [sorted(text.split()) for text in output.texts] == [["hat", "red"], ["a", "ava", "has", "pen"]]
+
+
+def test_a_byte_level_tokenizer_gives_back_case_and_spaces(ordered_encoder, tmp_path):
+    backend = ByteLevelBPETokenizer()
+    backend.train_from_iterator([row["prompt"] for row in tiny.colour_rows()], show_progress=False)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(backend.to_str()))
+    torch.manual_seed(0)
+    AutoModel.from_config(AutoConfig.from_pretrained(ordered_encoder, vocab_size=len(tokenizer))).save_pretrained(
+        tmp_path
+    )
+    tokenizer.save_pretrained(tmp_path)
+    search, texts = EncoderSearch(tmp_path), ["Ava has a hat.", " red\nZ"]
+    assert search.invert(search.embed(texts)).texts == texts
 
 
 def test_a_prefix_is_read_and_left_out(ordered_encoder, search):

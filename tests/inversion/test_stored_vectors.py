@@ -132,12 +132,13 @@ def test_parquet_keeps_the_type(tmp_path):
     [
         ("[1.5, 2]\n[1.5]\n", "Row 2 .* has 1 numbers"),
         ("[1.5, 2]\n[1.5, \n", "Row 2 .* not a list"),
+        ("[null, 2]\n[1.5, 2]\n", "Row 1 .* not a list"),
         (lines([{"embedding": [1.5]}, {"id": 2}]), "Row 2 .* is 'None'"),
         (lines([{"embedding": [1.5, None]}]), "Row 1 .* not a list"),
         (lines([{"a": [1.5], "b": [2.5]}]), "--column: a, b"),
         ("[" * 100_000 + "1", "nests lists"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_bad_json(tmp_path, content, message):
     (tmp_path / "rows.jsonl").write_text(content)

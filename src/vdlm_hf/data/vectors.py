@@ -17,8 +17,8 @@ from .parsers import PARSERS
 from .reading import load_rows
 
 EMBEDDING = "embedding"
-# JSON that starts with a list of numbers, or a list of such lists, and not with objects.
-BARE_LISTS = re.compile(r"\s*\[[\s\[]*[-\dNI]")
+# JSON that starts with a list, other than one of objects; and a cell that is a list of numbers.
+BARE_LISTS, NUMBERS = re.compile(r"\s*\[\s*[^\s{\]]"), re.compile(r"\s*\[\s*[-\d]")
 
 
 def read_vectors(path: str | Path, name: str | None = None) -> np.ndarray | torch.Tensor:
@@ -26,6 +26,7 @@ def read_vectors(path: str | Path, name: str | None = None) -> np.ndarray | torc
     path = Path(path).expanduser()
     if not path.exists():
         raise ValueError(f"Cannot read {path}: there is no such file. Check the path.")
+    vectors: np.ndarray | torch.Tensor
     if path.suffix.lower() == ".safetensors":
         vectors = _read_safetensors(path, name)
     elif path.suffix.lower() == ".npy":
@@ -114,11 +115,13 @@ def _read_bare_lists(path: Path) -> list[object]:
 
 def _read_table(rows: Dataset, name: str | None, path: Path) -> np.ndarray:
     names, first = rows.column_names, rows.with_format(None)[0]
-    chosen = [own for own in names if own == name] or [
-        n for n in names if n.casefold() == (name or EMBEDDING).casefold()
-    ]
+    chosen = (
+        [name]
+        if name and name in names
+        else [own for own in names if own.casefold() == (name or EMBEDDING).casefold()]
+    )
     if not chosen and name is None:
-        chosen = [own for own in names if BARE_LISTS.match(str(first[own]))]
+        chosen = [own for own in names if NUMBERS.match(str(first[own]))]
     if len(chosen) != 1:
         raise ValueError(
             f"{path} needs a column with a list of numbers in each row. Name it with --column: {listed(names)}."

@@ -44,7 +44,7 @@ def read_whole_rows(rows: Any) -> list[Example]:
     """One example of one span for each row, but for blank rows that have no `embedding`."""
     rows = as_dataset(rows)
     column = embedding_column(rows.column_names)
-    name_unused_once(rows, (text_column(rows), column))
+    name_unused_once(rows, (text_column(rows), column or EMBEDDING))
     targets = [SplitText((text.strip(),), ("", "")) for text in texts_of(rows)]
     if column is None:
         examples = [Example(None, target) for target in targets if target.spans[0]]

@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..claiming import digest
@@ -72,22 +73,23 @@ def evaluate_stored_vectors(
     texts, given, places = _rows(data, options, own)
     if given is None:
         refuse_unused(own, ["ranges"], "there are no stored vectors")
-    attack, ranges = _attack(model, options, own, overrides), own.ranges and read_vectors(own.ranges)
+    attack, ranges = _attack(model, options, own, overrides), read_vectors(own.ranges) if own.ranges else None
     encoder, count = attack.encoder, min(options.limit or len(texts), len(texts))
     clean = attack.embed(texts).cpu()
+    stored: dict[str, tuple[Vectors, Vectors | None]]
     stored = {"float32": (clean, None)} if given is None else {"as stored": (given, ranges)}
     stored |= {defence.name: as_stored(clean, *defence, options.seed) for defence in own.defences()}
-    distortions = {
-        name: _distortion(
-            targets_of_texts(vectors, clean, encoder, known)
-            if vectors is given
-            else stored_targets(vectors, encoder, known),
-            clean,
-        )
-        for name, (vectors, known) in stored.items()
-    }
+    distortions = {}
+    for name, (vectors, known) in stored.items():
+        restore = partial(targets_of_texts, embeddings=clean) if vectors is given else stored_targets
+        distortions[name] = _distortion(restore(vectors, encoder=encoder, ranges=known), clean)
 
-    protocol = {"task": "inversion", "split": options.split, "limit": options.limit, "seed": options.seed}
+    protocol: dict[str, Any] = {
+        "task": "inversion",
+        "split": options.split,
+        "limit": options.limit,
+        "seed": options.seed,
+    }
     protocol |= attack.identity | {"rows_digest": digest(texts), "sweep": list(stored)}
     protocol["vectors_digest"] = None if given is None else [_digest(given), ranges is not None and _digest(ranges)]
     problems = [Problem(str(row), text) for row, text in enumerate(texts[:count])]
@@ -126,7 +128,11 @@ def _rows(data: str | Path, options: EvaluationOptions, own: InversionOptions) -
     """The texts to use, their stored vectors if there are any, and their places in the data."""
     rows = text_rows(data, options.split or "test", options)
     texts, column = texts_of(rows), embedding_column(rows.column_names)
-    given = read_vectors(own.embeddings, own.tensor) if own.embeddings else column and column_vectors(rows, column)
+    given: np.ndarray | torch.Tensor | None = None
+    if own.embeddings:
+        given = read_vectors(own.embeddings, own.tensor)
+    elif column:
+        given = column_vectors(rows, column)
     if given is not None and len(given := as_rows(given, given.shape[-1])) != len(texts):
         raise ValueError(f"There are {len(given)} vectors for the {len(texts)} rows of {data}. Give one each.")
     seen = set(read_texts(options.unseen_in, "train", options, None)) if options.unseen_in else set()
@@ -154,7 +160,7 @@ def _attack(model: Any, options: EvaluationOptions, own: InversionOptions, overr
     overrides = overrides | {"check_scale": False}
     identity = {"method": "inversion", "weights_digest": weights_digest(renderer)}
     identity |= {"settings": asdict(renderer.generation_config.overridden(**overrides))}
-    embed, invert = partial(renderer.encoder, project=False), partial(renderer.invert, **overrides)
+    embed, invert = partial(renderer.encoder.forward, project=False), partial(renderer.invert, **overrides)
     return Attack(renderer.encoder, embed, invert, identity)
 
 

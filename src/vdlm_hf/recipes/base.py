@@ -43,7 +43,10 @@ class Recipe(ABC, Generic[OptionsT]):
     Attributes:
         rows: The training, development and evaluation rows.
         facts: What is not a score but belongs in `metrics.json` and the card, such as a stage's outcome.
+        answers_prompts: Whether a generated task's verifier can judge the predictions.
     """
+
+    answers_prompts = True
 
     def __init__(self, options: OptionsT) -> None:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -119,7 +122,8 @@ class Recipe(ABC, Generic[OptionsT]):
             self._trained_on.save(path)
             say(f"Scoring {len(self.rows.evaluation)} evaluation rows")
             scores, predictions = self.evaluate(model)
-            if (task := options.generated_task) and task.verify and predictions and not options.eval_dataset_name:
+            task = options.generated_task if self.answers_prompts and not options.eval_dataset_name else None
+            if task and task.verify and predictions:
                 scores = {"verified": mean(task.verify(row["prompt"], row["text"]) for row in predictions)} | scores
             scores["eval_rows"] = scores.pop("eval_rows", len(self.rows.evaluation))
             scores |= self._overlap()

@@ -50,6 +50,8 @@ class InverterOptions(StorageOptions, RendererOptions, EncoderOptions, RecipeOpt
 
 
 class InverterRecipe(Recipe[InverterOptions]):
+    answers_prompts = False
+
     def read_rows(self) -> tuple[Dataset, Dataset | None]:
         train, evaluation = super().read_rows()
         return _texts_alone(train), evaluation and _texts_alone(evaluation)

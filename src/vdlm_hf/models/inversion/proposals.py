@@ -11,13 +11,13 @@ from .vocabulary import Ids
 
 
 class Policy(NamedTuple):
-    """Take `count` texts, up to `depth` edits of these `kinds` away.
+    """Take `quota` texts, up to `depth` edits of these `kinds` away.
 
     A text's loss is its predicted distance plus `caution` times the prediction's variance. With little caution, a pair
     of tokens that has never been tried beats one that is known to be wrong, which is how word order is found.
     """
 
-    count: int
+    quota: int
     caution: float
     depth: int = 1
     kinds: tuple[int, ...] = (REORDER, DELETE, INSERT, SUBSTITUTE)
@@ -77,7 +77,7 @@ class Proposer:
                 if not (ahead := [text for text in losses if text not in visited]):
                     break
                 visited.append(min(ahead, key=losses.__getitem__))
-            chosen += sorted(losses, key=losses.__getitem__)[: policy.count]
+            chosen += sorted(losses, key=losses.__getitem__)[: policy.quota]
         return chosen
 
     def _best_edits(self, text: Ids, policy: Policy, chosen: list[Ids]) -> dict[Ids, float]:

@@ -14,6 +14,8 @@ COMMON_TOKENS = 320
 # In nats. A token's own cost follows Zipf's law, and tokens up to this rank are free.
 FREE_RANK, REPEAT_COST, STUTTER_COST, STRAY_SUFFIX_COST = 30, 0.4, 3.0, 6.0
 PLACEHOLDER = re.compile(r"\[unused\d+\]")
+# Such as [UNK] and <0x0A>, which come first in a vocabulary and are rare in text.
+MARKER = re.compile(r"\[\w+\]|<\w+>")
 
 
 class Vocabulary:
@@ -37,8 +39,7 @@ class Vocabulary:
 
         is_long = np.array([len(piece.strip()) > 1 for piece in pieces]) & is_usable
         ranks = np.where(is_long, np.cumsum(is_long) + 10, [_character_rank(piece.strip()) for piece in pieces])
-        if tokenizer.unk_token_id is not None:
-            ranks[tokenizer.unk_token_id] = RARE_RANK
+        ranks[[bool(MARKER.fullmatch(token)) for token in tokens]] = RARE_RANK
         self.ranks = np.where(is_usable, ranks, np.inf).astype(np.float32)
         self.usable = np.argsort(self.ranks, kind="stable")[: is_usable.sum()]
         self.common = self.usable[:COMMON_TOKENS]
