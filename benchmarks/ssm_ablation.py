@@ -21,7 +21,7 @@ from vdlm_hf.data.packing import tokenize_rows
 from vdlm_hf.data.reading import load_rows
 from vdlm_hf.evaluation.sample_quality import Scorer, token_entropy
 from vdlm_hf.models.ssm_mdlm import SSMMDLM, SSMMDLMConfig
-from vdlm_hf.models.ssm_mdlm.prompts import token_settings
+from vdlm_hf.models.ssm_mdlm.prompts import boundary_ids, token_settings
 from vdlm_hf.models.vec2text.tokenization import train_tokenizer
 from vdlm_hf.trainers.muon import MuonWithAdamW, parameter_groups
 from vdlm_hf.trainers.ssm import SSMMDLMTrainer, SSMMDLMTrainingArguments
@@ -72,7 +72,8 @@ def trainer_for(
 
 def describe_samples(rows: list[list[int]], tokenizer: Any) -> dict[str, Any]:
     # A document here is a line of the corpus, so its end token reads as a line break.
-    texts = [tokenizer.decode(row).replace(tokenizer.eos_token, "\n") for row in rows]
+    start, end = tokenizer.convert_ids_to_tokens(list(boundary_ids(tokenizer)))
+    texts = [tokenizer.decode(row).replace(end, "\n").replace(start, "") for row in rows]
     return {"entropy": fmean(map(token_entropy, rows)), "samples": texts}
 
 

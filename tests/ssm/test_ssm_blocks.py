@@ -16,7 +16,7 @@ from vdlm_hf.models.ssm_mdlm.objective import add_noise
 
 MODELS = [
     ("dit", {}),
-    ("dit", {"right_shift_logits": True}),
+    ("dit", {"right_shift_logits": True, "convolution_reach": 2}),
     ("bert", {}),
     ("distilbert", {}),
     ("roberta", {}),

@@ -99,3 +99,12 @@ def test_a_label_must_be_a_token_other_than_the_mask(golden_model, golden, label
 def test_a_config_that_cannot_work_is_refused(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         SSMMDLMConfig(**settings)
+
+
+def test_the_convolution_is_a_depthwise_one_that_skips_padding(fresh_model):
+    model, states = fresh_model(convolution_reach=2), torch.randn(2, 7, 32)
+    kernel = model.convolution.weight.T[:, None]
+    expected = states + torch.nn.functional.conv1d(states.mT, kernel, padding=2, groups=32).mT
+    real = torch.arange(9).expand(2, -1) % 4 != 1
+    padded = torch.ones(2, 9, 32).masked_scatter(real[..., None], states)
+    torch.testing.assert_close(model.convolution(padded, model.layout(real, real))[real], expected.flatten(0, 1))

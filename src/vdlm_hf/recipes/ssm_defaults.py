@@ -17,7 +17,7 @@ from ..trainers.ssm import SSMMDLMTrainingArguments
 from ..trainers.ssm.model_init import SSMModelOptions, source_kind
 from .options import RecipeOptions
 
-BLOCK_SIZE = 4
+BLOCK_SIZE, CONVOLUTION_REACH = 4, 4
 # By the targets' characters. A CPU stops at the second size.
 SIZES = (Size(2e6, 128, 3), Size(2e7, 256, 4), Size(2e8, 512, 8), Size(math.inf, 768, 12))
 # Tokens of a new vocabulary for each unit of the model's width.
@@ -67,7 +67,7 @@ def starting_model(options: SSMOptions, texts: Sequence[Texts]) -> SSMMDLM:
     else:
         corpus = [text for pair in texts for text in pair if text]
         tokenizer = train_tokenizer(corpus, TOKENS_PER_WIDTH * size.width, for_copying=has_prompts)
-    return options.new_model(
+    model = options.new_model(
         tokenizer,
         HEAD_SIZE,
         hidden_size=size.width,
@@ -76,7 +76,12 @@ def starting_model(options: SSMOptions, texts: Sequence[Texts]) -> SSMMDLM:
         max_position_embeddings=options.max_length or (4096 if has_prompts else _text_length(options)),
         dropout=0.1 if len(texts) < FEW_ROWS else 0.0,
         block_size=BLOCK_SIZE if has_prompts else None,
+        right_shift_logits=has_prompts,
+        convolution_reach=CONVOLUTION_REACH,
     )
+    for layer in model.layers:
+        layer.open_gates()
+    return model
 
 
 def _text_length(options: SSMOptions) -> int:

@@ -34,6 +34,7 @@ class SSMMDLMConfig(VersionedConfig):
         prompt_in_blocks: With `block_size`, whether the prompt is read in blocks too, or else as one.
         right_shift_logits: Each token is predicted at the position before it, as a causal LM was trained to.
         uses_chat_template: Conversations go through the tokenizer's chat template. Format 1 models never did that.
+        convolution_reach: The DiT first mixes each embedding with this many on either side. MDLM has none.
         backbone_kind: MDLM's "dit", or a pretrained "masked" or "causal" LM. With those, the sizes only describe it.
         backbone_config: That LM's own config.
         backbone_code: Its "module.Class", if it has code of its own.
@@ -64,6 +65,7 @@ class SSMMDLMConfig(VersionedConfig):
     prompt_in_blocks: bool = False
     right_shift_logits: bool = False
     uses_chat_template: bool = True
+    convolution_reach: int = 0
     backbone_kind: str = "dit"
     backbone_config: dict[str, Any] | None = None
     backbone_code: str | None = None
@@ -86,6 +88,8 @@ class SSMMDLMConfig(VersionedConfig):
             raise ValueError("backbone_kind and backbone_config do not agree. SSMMDLM.from_backbone sets both.")
         if self.block_size is not None and self.block_size < 1:
             raise ValueError(f"block_size must be at least 1, or None for no blocks, not {self.block_size}.")
+        if self.convolution_reach < 0 or (self.convolution_reach and self.is_pretrained):
+            raise ValueError("convolution_reach must be at least 0, and is for the DiT alone.")
         if self.time_conditioning and (self.is_pretrained or self.block_size):
             raise ValueError("time_conditioning is for the DiT without block_size. Leave it out.")
         if not self.is_pretrained and self.hidden_size % (2 * self.num_attention_heads):

@@ -12,7 +12,7 @@ from transformers.utils import ModelOutput, can_return_tuple
 from ..base import LibraryModel
 from ..batching import IGNORED
 from .backbones import Backbone, DiTBackbone, Encoded, Layout, PretrainedBackbone
-from .backbones.dit_layers import ModulatedNorm, ZeroLinear
+from .backbones.dit_layers import ModulatedNorm, NeighbourConvolution, ZeroLinear
 from .blocks import first_position, previous_columns, token_positions, two_copies
 from .chat import PLAIN_TEMPLATE
 from .configuration import SSMMDLMConfig
@@ -108,6 +108,8 @@ class DenoisingNetwork(LibraryModel):
                 initialization.uniform_(parameter, -bound, bound)
         elif isinstance(module, nn.Embedding):
             initialization.uniform_(module.weight, -(module.embedding_dim**-0.5), module.embedding_dim**-0.5)
+        elif isinstance(module, NeighbourConvolution):
+            initialization.uniform_(module.weight, -(len(module.weight) ** -0.5), len(module.weight) ** -0.5)
         elif isinstance(module, ModulatedNorm):
             initialization.ones_(module.weight)
         elif isinstance(module, LambdaHead):

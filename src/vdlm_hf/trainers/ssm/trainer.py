@@ -1,6 +1,7 @@
 """Trains `SSMMDLM`: masked diffusion, with a first pass that feeds the second."""
 
 import random
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 from transformers.trainer_utils import EvalLoopOutput
 
+from ...data.ordering import VisitSampler
 from ...data.packing import collate_rows
 from ...data.streaming import is_stream
 from ...models.draws import RowDraws
@@ -30,6 +32,11 @@ from .validation import row_sums, validation_metrics, with_fixed_noise
 
 BASE_FOLDER = "base"
 RAW_WEIGHTS_NAME = "raw_weights.safetensors"
+
+
+class RowSampler(VisitSampler):
+    def __iter__(self) -> Iterator[int]:
+        return (visit % len(self.lengths) for visit in super().__iter__())
 
 
 class SSMMDLMTrainer(StageTrainer):
@@ -113,6 +120,14 @@ class SSMMDLMTrainer(StageTrainer):
             return super()._get_dataloader(dataset, *args, is_training=is_training, **kwargs)
         finally:
             self.data_collator = collate
+
+    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
+        rows, args = self.train_dataset if train_dataset is None else train_dataset, self.args
+        if args.train_sampling_strategy != "group_by_length" or is_stream(rows):
+            return super()._get_train_sampler(train_dataset)
+        # The stock sampler runs from long rows to short ones again and again, and the model drifts with them.
+        lengths = [len(ids) for batch in rows.iter(1024) for ids in batch["input_ids"]]
+        return RowSampler(lengths, args.global_batch_size, args.seed if args.data_seed is None else args.data_seed)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         for name in ("bos_token_id", "eos_token_id", "pad_token_id"):

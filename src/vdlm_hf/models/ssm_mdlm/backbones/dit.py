@@ -4,13 +4,15 @@ from torch import Tensor, nn
 
 from ..objective import noise_level
 from .base import Backbone, Encoded, Layout, require_one_token_type
-from .dit_layers import DiTLayer, ModulatedNorm, NoiseEmbedding, ZeroLinear, rotary_tables
+from .dit_layers import DiTLayer, ModulatedNorm, NeighbourConvolution, NoiseEmbedding, ZeroLinear, rotary_tables
 
 
 class DiTBackbone(Backbone):
     def build(self) -> None:
         owner, config = self.owner, self.config
         owner.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        if config.convolution_reach:
+            owner.convolution = NeighbourConvolution(config.hidden_size, config.convolution_reach)
         owner.noise_embedding = NoiseEmbedding(config.conditioning_size)
         owner.layers = nn.ModuleList(DiTLayer(config) for _ in range(config.num_hidden_layers))
         owner.final_norm = ModulatedNorm(config.hidden_size)
@@ -41,7 +43,8 @@ class DiTBackbone(Backbone):
         mask = None if layout.attention_mask is None else layout.attention_mask[:, None, None]
         mask = mask if layout.visible is None else layout.visible[:, None]
 
-        hidden, states, attentions = embeddings, [], []
+        hidden = owner.convolution(embeddings, layout) if config.convolution_reach else embeddings
+        states, attentions = [], []
         for layer in owner.layers:
             states += [hidden] * output_hidden_states
             hidden, weights = layer(

@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, layer_norm, silu
+from torch.nn.functional import embedding, gelu, layer_norm, pad, silu
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..configuration import SSMMDLMConfig
 from .attention import attend
+from .base import Layout
 
 NOISE_FEATURES = 256
 
@@ -56,6 +57,35 @@ class ModulatedNorm(nn.LayerNorm):
         return torch.addcmul(shift, layer_norm(hidden, self.normalized_shape, eps=self.eps), weight)
 
 
+class NeighbourConvolution(nn.Module):
+    """A depthwise convolution over the neighbours that a token may see. A small model learns to copy far sooner."""
+
+    def __init__(self, width: int, reach: int) -> None:
+        super().__init__()
+        self.reach = reach
+        self.weight = nn.Parameter(torch.empty(2 * reach + 1, width))
+
+    def forward(self, embeddings: Tensor, layout: Layout) -> Tensor:
+        tokens, taps = embeddings, len(self.weight)
+        if layout.cache is not None:
+            tokens = layout.cache.update(self, embeddings[:, None], embeddings[:, None])[0][:, 0]
+        rows, count = tokens.shape[:2]
+        key_positions = layout.positions if layout.key_positions is None else layout.key_positions
+        offsets = (key_positions[:, None] - layout.positions[:, :, None] + self.reach).expand(rows, -1, -1)
+        is_near = (offsets >= 0) & (offsets < taps)
+        if layout.visible is not None:
+            is_near &= layout.visible
+        elif layout.attention_mask is not None:
+            is_near &= layout.attention_mask[:, None]
+        # Each tap's row in a table of all tokens. Row 0 is zeros, for a neighbour that is not there.
+        numbers = torch.arange(1, rows * count + 1, device=tokens.device).view(rows, 1, count).expand_as(offsets)
+        found = numbers.new_zeros(*offsets.shape[:2], taps + 1).scatter_(
+            2, offsets.masked_fill(~is_near, taps), numbers
+        )
+        neighbours = embedding(found[..., :taps], pad(tokens.flatten(0, 1), (0, 0, 1, 0)))
+        return embeddings + (neighbours * self.weight).sum(2)
+
+
 class Attention(nn.Module):
     def __init__(self, config: SSMMDLMConfig) -> None:
         super().__init__()
@@ -85,6 +115,11 @@ class DiTLayer(GradientCheckpointingLayer):
         self.down_proj = nn.Linear(4 * config.hidden_size, config.hidden_size)
         self.modulation = ZeroLinear(config.conditioning_size, 6 * config.hidden_size)
         self.dropout = nn.Dropout(config.dropout)
+
+    @torch.no_grad()
+    def open_gates(self) -> None:
+        """MDLM starts with both branches shut, which a short run cannot afford."""
+        self.modulation.bias.view(6, -1)[[2, 5]] = 1
 
     def forward(
         self,
