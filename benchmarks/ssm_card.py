@@ -70,7 +70,8 @@ def main():
     args.work.mkdir(parents=True, exist_ok=True)
 
     start, scorer, results = adapted_model(args), cache(partial(Scorer, args.scorer)), {kind: [] for kind in KINDS}
-    for args.seed in range(1, args.seeds + 1):
+    for seed in range(1, args.seeds + 1):
+        args.seed = seed
         for kind, runs in results.items():
             feedback = {"feedback": kind, "feedback_lambda": None if kind == "none" else args.feedback_lambda}
             path = args.work / f"{kind}-{feedback['feedback_lambda']}-{args.seed}.json"

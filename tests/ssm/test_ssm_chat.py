@@ -40,6 +40,10 @@ def test_every_answer_is_learnt_after_the_prompt_that_generation_gives(model, tr
     assert words(model, model.generate("ava", max_new_tokens=0).sequences[0]) == first
 
 
+def test_turns_in_a_prompt_column_are_not_learnt(model, trainer_for):
+    assert len(trainer_for(model, [{"prompt": TURNS[:3], "completion": TURNS[3:]}]).train_dataset) == 1
+
+
 def test_a_pipeline_uses_the_template(model):
     answer = pipeline("text-generation", model=model, tokenizer=model.tokenizer)(TURNS[:3], max_new_tokens=4)[0][
         "generated_text"

@@ -154,3 +154,11 @@ def test_bad_options_are_explained(golden_folder, tokenizer, tmp_path):
     ]:
         with pytest.raises(ValueError, match=message):
             SSMMDLM.from_mdlm(source, **options)
+
+
+def test_a_setting_that_is_an_interpolation_must_be_given(checkpoint, tmp_path):
+    checkpoint["hyper_parameters"]["config"].optim.sm_t_min = "${eval:'0.1'}"
+    torch.save(checkpoint, tmp_path / "last.ckpt")
+    with pytest.raises(ValueError, match="Pass feedback_min_time"):
+        SSMMDLM.from_mdlm(tmp_path)
+    assert SSMMDLM.from_mdlm(tmp_path, feedback_min_time=0.1).config.feedback_min_time == 0.1

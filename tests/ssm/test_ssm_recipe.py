@@ -27,6 +27,8 @@ def test_a_new_model_stops_when_held_out_rows_are_solved(train, tmp_path, monkey
     assert model.config.block_size == 4 and model.generation_config.threshold is not None
     row = tiny.colour_rows()[1]
     assert model.generate(row["prompt"]).texts == [row["completion"]]
+    whole, with_blank = model.prompt_ids(["Ava has a red hat", "Ava has a [MASK] hat"])
+    assert with_blank == [*whole[:4], model.config.mask_token_id, whole[5]]
     names = {path.name for path in (tmp_path / "run").iterdir()}
     assert {"README.md", "report.html", "predictions.jsonl", "run.json"} <= names and "checkpoints" not in names
 
@@ -44,6 +46,14 @@ def test_plain_text_is_scored_by_perplexity(train, tmp_path):
     model, metrics = train(dataset_name=tmp_path / "lines.txt", max_steps=20, hidden_size=32, max_length=32)
     assert next(iter(metrics)) == "ppl" and metrics["ppl"] < 100
     assert model.config.block_size is None and model.generation_config.order == "ancestral"
+
+
+def test_a_row_that_is_too_long_is_named_by_its_place_in_the_file(tmp_path, capsys):
+    rows = [*tiny.colour_rows(), {"prompt": "Ava " * 50, "completion": "Red."}]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    run = {"model_type": "ssm_mdlm", "dataset_name": tmp_path / "rows.jsonl", "output_dir": tmp_path / "run"}
+    assert vdlm_command.main(["train", *tiny.as_flags(run, {"max_length": 40})]) == 1
+    assert "Row 97 has" in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
 def test_the_fastest_sampler_that_loses_nothing_is_chosen(monkeypatch):

@@ -45,7 +45,7 @@ def tokenize_rows(
 ) -> Dataset:
     """Columns `input_ids` and `prompt_length`, which is 0 for packed text. Rows that have ids are left as they are.
 
-    Each of a conversation's assistant turns becomes a row, since a turn must not see the ones after it.
+    Each assistant's turn in `messages` becomes a row, since a turn must not see the ones after it.
     """
     dataset = ColumnNames().apply(rows) if is_stream(rows) else as_dataset(rows)
     columns = set(column_names(dataset))
@@ -106,13 +106,15 @@ def _tokenize_group(
     use_template: bool,
     refuse_unknown: bool,
 ) -> dict[str, list]:
-    documents, pairs = [], []
+    documents, pairs, conversations = [], [], []
     for index, *cells in zip(indices, *columns.values(), strict=True):
-        prompt, target = _texts(dict(zip(columns, cells, strict=True)), index + 1)
+        prompt, target = _texts(row := dict(zip(columns, cells, strict=True)), index + 1)
         if prompt is None:
             documents.append(target)
         else:
             pairs.append((index + 1, prompt, target))
+            # As in TRL, turns in a `prompt` column are context alone.
+            conversations += [(index + 1, prompt)] * bool(row.get("messages"))
 
     start, end = boundary_ids(tokenizer)
     rows = pack_documents(encode_literally(tokenizer, documents), max_length, start, end)
@@ -137,7 +139,7 @@ def _tokenize_group(
 
     add(pairs)
     # Only now, when no conversation is over the limit.
-    add([(number, *earlier) for number, prompt, _ in pairs for earlier in _earlier_answers(prompt)])
+    add([(number, *earlier) for number, prompt in conversations for earlier in _earlier_answers(prompt)])
     return {"input_ids": rows, "prompt_length": prompt_lengths}
 
 

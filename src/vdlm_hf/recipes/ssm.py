@@ -9,6 +9,7 @@ from transformers import PreTrainedModel, set_seed
 from ..data.packing import read_texts
 from ..evaluation.scoring import score_rows
 from ..models.ssm_mdlm import SSMMDLM
+from ..trainers.ssm.preparation import tokenized
 from .base import Predictions, Recipe, say
 from .ssm_defaults import SSMOptions, starting_model, training_arguments
 from .ssm_stage import RecipeTrainer
@@ -36,9 +37,14 @@ class SSMRecipe(Recipe[SSMOptions]):
         texts = list(read_texts(rows.train))
         model = starting_model(options, texts)
         args = training_arguments(options, model, texts, self.stage_folder("denoiser"))
-        self.trainer = RecipeTrainer(model, args, rows.train, peft_config=options.peft_config())
-        # A row that is too long is found now.
-        self.evaluation_ids = self.trainer.tokenized(rows.evaluation)
+        try:
+            self.trainer = RecipeTrainer(model, args, rows.train, peft_config=options.peft_config())
+            self.evaluation_ids = self.trainer.tokenized(rows.evaluation)
+            development_ids = rows.development and self.trainer.tokenized(rows.development)
+        except ValueError:
+            # If a row is too long, this finds it under its number in the user's file.
+            tokenized(model, rows.given, args)
+            raise
         is_slow = args.device.type == "cpu" and model.config.is_pretrained
         self.prompted = rows.development and _some_prompts(
             rows.development, MOST_PROMPTS_IF_SLOW if is_slow else MOST_PROMPTS
@@ -48,7 +54,7 @@ class SSMRecipe(Recipe[SSMOptions]):
         else:
             settings = GREEDY | {"block_size": None if model.config.block_size else SAMPLING_BLOCK}
         model.generation_config = model.generation_config.overridden(**settings)
-        self.trainer.plan(rows.development if options.max_steps is None else None, self.prompted)
+        self.trainer.plan(development_ids if options.max_steps is None else None, self.prompted)
 
     def train(self) -> PreTrainedModel:
         self.run_trainer("denoiser", self.trainer)

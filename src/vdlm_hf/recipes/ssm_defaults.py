@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from ..data.packing import Texts
 from ..models.attention import HEAD_SIZE
 from ..models.hardware import default_device
 from ..models.pretrained import load_tokenizer
 from ..models.ssm_mdlm import SSMMDLM
+from ..models.ssm_mdlm.prompts import add_mask_token
 from ..models.vec2text.tokenization import train_tokenizer
-from ..options import option, require_at_least
+from ..options import option, refuse_unused, require_at_least
 from ..trainers.adapters import AdapterOptions
 from ..trainers.sizing import Size
 from ..trainers.ssm import SSMMDLMTrainingArguments
@@ -43,6 +44,8 @@ class SSMOptions(SSMModelOptions, AdapterOptions, RecipeOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(self, block_size=0, max_length=3, gradient_accumulation_steps=1)
+        if not self.use_peft:
+            refuse_unused(self, [own.name for own in fields(AdapterOptions)], "--use_peft is not set")
 
     @property
     def on_cpu(self) -> bool:
@@ -67,6 +70,8 @@ def starting_model(options: SSMOptions, texts: Sequence[Texts]) -> SSMMDLM:
     else:
         corpus = [text for pair in texts for text in pair if text]
         tokenizer = train_tokenizer(corpus, TOKENS_PER_WIDTH * size.width, for_copying=has_prompts)
+        # That tokenizer puts a space before the text that follows a blank, so the blank takes the one that is there.
+        add_mask_token(tokenizer, takes_next_space=has_prompts)
     model = options.new_model(
         tokenizer,
         HEAD_SIZE,

@@ -25,12 +25,11 @@ class RecipeTrainer(SSMMDLMTrainer):
     stores_base = False
 
     def plan(self, held_out: Dataset | None, prompted: Dataset | None) -> None:
-        """Without `held_out` rows the run takes all its steps. `prompted` rows are checked for their whole texts."""
+        """Without `held_out` ids the run takes all its steps. `prompted` rows are checked for their whole texts."""
         steps = self.args.max_steps
-        ids = None
-        if held_out is not None:
-            ids = self.tokenized(held_out)
-            ids = ids.select(range(0, len(ids), -(-len(ids) // (MOST_CHECKED_BATCHES * self.args.eval_batch_size))))
+        ids = held_out and held_out.select(
+            range(0, len(held_out), -(-len(held_out) // (MOST_CHECKED_BATCHES * self.args.eval_batch_size)))
+        )
         self.plateau = StopAtPlateau(
             partial(self._check, ids, prompted),
             interval=CHECK_INTERVAL if held_out is not None else steps,

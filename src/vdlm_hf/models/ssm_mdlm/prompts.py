@@ -22,9 +22,10 @@ def boundary_ids(tokenizer: PreTrainedTokenizerBase) -> tuple[int, int]:
     return next(id for id in (tokenizer.bos_token_id, tokenizer.cls_token_id, end) if id is not None), end
 
 
-def add_mask_token(tokenizer: PreTrainedTokenizerBase) -> None:
+def add_mask_token(tokenizer: PreTrainedTokenizerBase, takes_next_space: bool = False) -> None:
     # The space before a word is part of its token, so a blank takes that space with it.
-    tokenizer.add_special_tokens({"mask_token": AddedToken(MASK_TOKEN, lstrip=True, special=True, normalized=False)})
+    token = AddedToken(MASK_TOKEN, lstrip=True, rstrip=takes_next_space, special=True, normalized=False)
+    tokenizer.add_special_tokens({"mask_token": token})
 
 
 def token_settings(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:

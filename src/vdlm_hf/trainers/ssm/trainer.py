@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 from transformers.trainer_utils import EvalLoopOutput
@@ -18,9 +18,11 @@ from ...data.ordering import VisitSampler
 from ...data.packing import collate_rows
 from ...data.streaming import is_stream
 from ...models.draws import RowDraws
+from ...models.pretrained import read_tensors
 from ...models.ssm_mdlm import SSMMDLM
 from ...models.ssm_mdlm.network import SSMMDLMOutput
 from ...models.ssm_mdlm.objective import add_noise, stratified_times, token_losses
+from ...writing import match_config_mode
 from ..adapters import with_adapter
 from ..base import StageTrainer
 from ..ema import WeightAverage
@@ -67,6 +69,8 @@ class SSMMDLMTrainer(StageTrainer):
         self.denoiser: SSMMDLM = SSMMDLM.from_pretrained(model) if isinstance(model, str | Path) else model
         if processing_class is not None:
             self.denoiser.use_tokenizer(processing_class)
+        if self.args.lambda_follows_loss and self.denoiser.lambda_head is None:
+            raise ValueError("lambda_follows_loss needs a learned λ, and this model has none. Leave it out.")
         self.average = WeightAverage(self.args.ema_decay)
 
         is_saved = bool(self.denoiser.name_or_path)
@@ -225,7 +229,10 @@ class SSMMDLMTrainer(StageTrainer):
         # A resumed model holds the average at this point.
         self.average.track(self._trained_parameters(of_head=False) if self.args.ema_decay else {})
         if resume_from_checkpoint and (raw := Path(resume_from_checkpoint, RAW_WEIGHTS_NAME)).exists():
-            self.denoiser.load_state_dict(load_file(raw), strict=False)
+            weights = read_tensors(raw)
+            if weights.keys() != self._trained_parameters(of_head=False).keys():
+                raise ValueError(f"{raw} holds other weights than this run trains. Resume with the same settings.")
+            self.denoiser.load_state_dict(weights, strict=False)
         return prepared
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -233,6 +240,7 @@ class SSMMDLMTrainer(StageTrainer):
         if self.args.should_save and self.average.parameters:
             raw = {name: parameter.detach() for name, parameter in self.average.parameters.items()}
             save_file(raw, Path(output_dir, RAW_WEIGHTS_NAME))
+            match_config_mode(output_dir)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self.average.assign(self.average.averages)

@@ -29,7 +29,11 @@ class PretrainedBackbone(Backbone):
             )
         if lm is None:
             auto_class = AUTO_CLASSES[self.config.backbone_kind]
-            lm = auto_class.from_config(AutoConfig.for_model(**settings), dtype=None, trust_remote_code=False)
+            # A config could otherwise name a kernel on the Hub, which would be fetched and run.
+            kernels = {"attn_implementation": None, "experts_implementation": None}
+            lm = auto_class.from_config(
+                AutoConfig.for_model(**settings), dtype=None, trust_remote_code=False, **kernels
+            )
         elif isinstance(lm, type):
             lm = lm(lm.config_class.from_dict(settings))
         self.owner.lm = lm

@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 
+# What `lookup` gives for an interpolation, which may hold code and so is never resolved.
+UNRESOLVED = object()
+
 
 class _Inert:
     """Stands in for every foreign class and function in the pickle, and only keeps the state it is given."""
@@ -41,13 +44,14 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def lookup(tree: Any, dotted_path: str) -> Any:
-    """The plain value at a path through dicts and OmegaConf nodes. None if it is absent or an interpolation."""
+    """The plain value at a path through dicts and OmegaConf nodes. None if it is absent."""
     for key in dotted_path.split("."):
         tree = _unwrap(tree)
         tree = tree.get(key) if isinstance(tree, dict) else None
     value = _unwrap(tree)
-    is_plain = isinstance(value, int | float) or (isinstance(value, str) and "${" not in value)
-    return value if is_plain else None
+    if isinstance(value, str) and "${" in value:
+        return UNRESOLVED
+    return value if isinstance(value, int | float | str) else None
 
 
 def _unwrap(node: Any) -> Any:

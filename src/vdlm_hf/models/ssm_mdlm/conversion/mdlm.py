@@ -12,6 +12,7 @@ from ...generation import hub_options
 from ..configuration import FEEDBACK_KINDS, SSMMDLMConfig, config_overrides
 from ..feedback import LambdaHead
 from ..prompts import token_settings
+from .lightning import UNRESOLVED
 from .sources import PublicCheckpoint, read_checkpoint
 
 GPT2_TOKENIZER = "openai-community/gpt2"
@@ -68,6 +69,11 @@ def read_mdlm(
     tensors = checkpoint.tensors
     block_count = len({name.split(".")[2] for name in tensors if name.startswith("backbone.blocks.")})
     settings = {"num_hidden_layers": block_count} | checkpoint.settings | overrides
+    if unresolved := [name for name, value in settings.items() if value is UNRESOLVED]:
+        raise ValueError(
+            f"The checkpoint states {unresolved[0]} as an interpolation, which is never run. "
+            f"Pass {unresolved[0]} to SSMMDLM.from_mdlm."
+        )
 
     has_head = any(name.startswith("tran_head.") for name in tensors)
     backbone = backbone_names(settings["num_hidden_layers"])

@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from .lightning import load_checkpoint, lookup
+from ...pretrained import find_file
+from .lightning import UNRESOLVED, load_checkpoint, lookup
 
 # Our config's fields, and where each layout keeps them.
 HUB_SETTINGS = {
@@ -64,7 +65,7 @@ def read_checkpoint(source: str, filename: str | None, hub_options: dict[str, An
 
 
 def _only_checkpoint(source: str, hub_options: dict[str, Any]) -> str:
-    if cached_file(source, SAFE_WEIGHTS_NAME, _raise_exceptions_for_missing_entries=False, **hub_options):
+    if find_file(source, SAFE_WEIGHTS_NAME, **hub_options):
         return SAFE_WEIGHTS_NAME
     if Path(source).is_dir():
         names = [path.relative_to(source).as_posix() for path in Path(source).rglob("*")]
@@ -101,8 +102,14 @@ def _read_lightning(path: Path, filename: str) -> PublicCheckpoint:
 
     # Other objectives share this backbone, and would load without complaint but sample nonsense.
     for key, supported in {"parameterization": "subs", "algo.parameterization": "subs"}.items():
-        if stated(key) not in (None, supported):
+        if stated(key) not in (None, UNRESOLVED, supported):
             raise ValueError(f"{path} was trained with {key}={stated(key)}. Only {supported} models can be converted.")
-    settings = {ours: stated(key) for key, ours in LIGHTNING_SETTINGS.items() if stated(key) is not None}
+    settings: dict[str, Any] = {}
+    for key, ours in LIGHTNING_SETTINGS.items():
+        if (value := stated(key)) is not None and not (value is UNRESOLVED and ours in settings):
+            settings[ours] = value
+    # It changes no output.
+    if settings.get("dropout") is UNRESOLVED:
+        del settings["dropout"]
     ema = checkpoint.get("ema")
     return PublicCheckpoint(filename, checkpoint["state_dict"], settings, ema and ema.get("shadow_params"))
