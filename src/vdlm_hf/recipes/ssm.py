@@ -15,7 +15,13 @@ from .ssm_defaults import SSMOptions, starting_model, training_arguments
 from .ssm_stage import RecipeTrainer
 
 GREEDY = {"order": "confidence", "temperature": 0.0, "threshold": None, "remasking": 0.0, "num_return_sequences": 1}
-SAMPLERS = ({"threshold": 0.5}, {"threshold": 0.7}, {"threshold": 0.9}, {}, {"order": "margin"})
+SAMPLERS: tuple[dict[str, Any], ...] = (
+    {"threshold": 0.5},
+    {"threshold": 0.7},
+    {"threshold": 0.9},
+    {},
+    {"order": "margin"},
+)
 # A faster sampler wins if its score is within this share of the best.
 TOLERANCE = 0.005
 # As in the public samples.

@@ -62,6 +62,6 @@ class RecipeTrainer(SSMMDLMTrainer):
             )
             distinct = list(dict.fromkeys(prompts))
             with self.accelerator.autocast():
-                texts = dict(zip(distinct, self.denoiser.generate(distinct).texts, strict=True))
+                texts = dict(zip(distinct, self.denoiser.generate(distinct).texts or (), strict=True))
             error -= match_rate(prompts, references, [texts[prompt].strip() for prompt in prompts])
         return Check(self.likelihood(ids)["nll"], error)

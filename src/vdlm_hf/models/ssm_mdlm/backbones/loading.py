@@ -37,7 +37,7 @@ NOT_SAVED = ("_name_or_path", "auto_map", "dtype", "transformers_version")
 def read_backbone(
     source: str | PathLike,
     *,
-    tokenizer: str | PathLike | PreTrainedTokenizerBase | None = None,
+    tokenizer: Any = None,
     trust_remote_code: bool = False,
     dtype: str | torch.dtype = torch.float32,
     **options: Any,
@@ -52,10 +52,8 @@ def read_backbone(
     stated = stated_config(source, **hub)
     kind, auto_class, has_own_code = _choose_class(str(source), stated, trust_remote_code)
     lm = load_pretrained(auto_class, source, dtype=dtype, trust_remote_code=has_own_code, **hub)
-    if tokenizer is None:
-        tokenizer = load_tokenizer(source, trust_remote_code=has_own_code, **hub)
-    elif not isinstance(tokenizer, PreTrainedTokenizerBase):
-        tokenizer = load_tokenizer(tokenizer, trust_remote_code=has_own_code)
+    if not isinstance(tokenizer, PreTrainedTokenizerBase):
+        tokenizer = load_tokenizer(tokenizer or source, trust_remote_code=has_own_code, **{} if tokenizer else hub)
     rows = len(lm.get_input_embeddings().weight)
     if not len(tokenizer.all_special_ids) < len(tokenizer) <= rows:
         raise ValueError(

@@ -35,7 +35,7 @@ class PretrainedBackbone(Backbone):
                 AutoConfig.for_model(**settings), dtype=None, trust_remote_code=False, **kernels
             )
         elif isinstance(lm, type):
-            lm = lm(lm.config_class.from_dict(settings))
+            lm = lm(lm.config_class.from_dict(settings))  # type: ignore[attr-defined]
         self.owner.lm = lm
         if self.lm.is_backend_compatible() and self.lm.config._attn_implementation == "sdpa":
             self.lm.set_attn_implementation(IMPLEMENTATION)
@@ -58,7 +58,7 @@ class PretrainedBackbone(Backbone):
         return self.config.separable_head or self.config.backbone_kind == "causal"
 
     def takes(self, keyword: str) -> bool:
-        return keyword in _keywords(type(self.lm))
+        return keyword in _keywords(self.lm.__class__)
 
     def encode(
         self,
