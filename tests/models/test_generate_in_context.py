@@ -5,6 +5,8 @@ import tiny
 import torch
 from transformers import AutoTokenizer
 
+from vdlm_hf.models.vdlm.batch import Request
+from vdlm_hf.models.vdlm.candidates import two_way_log_probabilities
 from vdlm_hf.models.vdlm.familiarity import FLOOR, PromptFamiliarity
 
 ROWS = tiny.colour_rows()
@@ -94,15 +96,19 @@ def test_streamed_ids_decode_to_the_text(model):
     assert len(pieces) > 2 and model.tokenizer.decode(torch.cat(pieces[1:])) == text
 
 
-def test_best_of_keeps_the_highest_scoring_sample_and_leaves_sure_texts_alone(model):
-    sure, doubtful = tiny.colour_rows()[0]["prompt"], [f"{name} sees a {name} and yes" for name in tiny.NAMES]
-    prompts = [sure, *doubtful, doubtful[0]]
+def test_best_of_keeps_the_text_that_is_likeliest_both_ways_and_leaves_sure_texts_alone(model):
+    doubtful = [f"{name} sees a {name} and yes" for name in tiny.NAMES]
+    prompts = [PROMPTS[0], *doubtful, doubtful[0]]
     # A blunt renderer's likeliest token is often the start of an unlikely text.
-    model.renderer.hypothesizer.t5.decoder.final_layer_norm.weight.data *= 0.7
-    greedy, best = model.generate(prompts), model.generate(prompts, best_of=9, output_trace=True)
-    samples = model.generate(prompts[:-1], do_sample=True, num_return_sequences=8, seed=0).scores.view(-1, 8).amax(1)
-    torch.testing.assert_close(best.scores[1:-1], greedy.scores[1:-1].maximum(samples[1:]), atol=0, rtol=1e-3)
-    assert (best.scores > 1.01 * greedy.scores).any()
+    model.renderer.hypothesizer.t5.decoder.final_layer_norm.weight.data *= 0.85
+    greedy, best = model.generate(prompts), model.generate(prompts, best_of=33, output_trace=True)
+    requests = [
+        Request(prompt, ids, None, None) for prompt, ids in zip(prompts, model.prompt_ids(prompts), strict=True)
+    ]
+    with torch.no_grad():
+        before, after = (two_way_log_probabilities(model, requests, output) for output in (greedy, best))
+    assert (after > before - 1e-3).all() and (after > before + 0.1).any()
     assert best.texts[0] == greedy.texts[0] and best.texts[-1] == best.texts[1]
     assert all(sorted(c.text for c in trace) == sorted(s) for trace, s in zip(best.trace, best.steps, strict=True))
     assert model.generate([], best_of=4).texts == []
+    assert model.generate(doubtful, best_of=4, max_new_tokens=2).scores.sum() == 0

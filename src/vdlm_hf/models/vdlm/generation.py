@@ -3,7 +3,6 @@
 import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from ..generation import SettingsGenerationMixin, evaluation_mode
 from ..vec2text.embedding import HypothesisEmbedder
 from ..vec2text.tokenization import decode_texts
 from .batch import BatchGeneration, FixedSpans, Request
+from .candidates import CANDIDATE_SETTINGS, SURE_SCORE, keep_best
 from .outputs import VDLMGenerationOutput
 from .settings import VDLMGenerationConfig
 from .streaming import SpanStream
@@ -24,8 +24,6 @@ from .streaming import SpanStream
 # Long prompts make batches smaller, so that memory stays flat. A CPU gains nothing from large ones.
 CPU_TOKENS_PER_ROW, ACCELERATOR_TOKENS_PER_ROW = 64, 256
 BYTES_PER_TOKEN, MOST_CHARACTERS_PER_TOKEN = 5, 12
-# Scores are probabilities, so no other text can beat one that has half.
-UNBEATABLE_SCORE = 0.5
 # A wider beam makes batches smaller.
 ORDINARY_BEAM = 4
 SHORTER_PROMPT = "Shorten the prompt, or raise `max_prompt_tokens`."
@@ -73,8 +71,11 @@ class VDLMGenerationMixin(SettingsGenerationMixin):
         settings = (generation_config or self.generation_config).overridden(**overrides)
         self._require_parts(settings)
         tries_others = settings.render and self.renders_in_context and not settings.sampling_temperature
+        tries_others &= latents is None
         if overrides.get("best_of", 1) > 1 and not tries_others:
-            raise ValueError("`best_of` needs a renderer that reads its context, `render` on and sampling off.")
+            raise ValueError(
+                "`best_of` needs a renderer that reads its context, `render`, and no sampling or `latents`."
+            )
         if isinstance(prompts, Mapping) and "input_ids" in prompts:
             prompts, attention_mask = prompts["input_ids"], prompts.get("attention_mask")
         if (given := input_ids if prompts is None else prompts) is None or not (prompts is None or input_ids is None):
@@ -106,18 +107,12 @@ class VDLMGenerationMixin(SettingsGenerationMixin):
     def _try_other_texts(
         self, requests: list[Request], output: VDLMGenerationOutput, settings: VDLMGenerationConfig
     ) -> None:
-        """Replace each doubtful text in `output` by the best of some samples, if that scores higher.
-
-        The likeliest first step can lead where no second step is likely.
-        """
-        rows, count = (output.scores < UNBEATABLE_SCORE).nonzero()[:, 0].tolist(), settings.best_of - 1
-        keys = [key for row in rows for key in _sample_keys([requests[row].prompt] * count)]
-        sampling = replace(settings, do_sample=True, temperature=1.0, seed=settings.seed or 0)
-        others = self._generate_in_batches([requests[row] for row in rows for _ in range(count)], keys, sampling, None)
-        for number, (row, scores) in enumerate(zip(rows, others.scores.view(len(rows), count), strict=True)):
-            if scores.max() > output.scores[row]:
-                for name, values in others.items():
-                    output[name][row] = values[number * count + int(scores.argmax())]
+        rows, count = (output.scores < SURE_SCORE).nonzero()[:, 0].tolist(), settings.best_of - 1
+        if rows:
+            keys = [key for row in rows for key in _sample_keys([requests[row].prompt] * count)]
+            sampling = settings.overridden(**CANDIDATE_SETTINGS, seed=settings.seed or 0)
+            samples = [requests[row] for row in rows for _ in range(count)]
+            keep_best(self, requests, output, rows, self._generate_in_batches(samples, keys, sampling, None))  # type: ignore[arg-type]
 
     def _require_parts(self, settings: VDLMGenerationConfig) -> None:
         if settings.render and self.renderer is None:

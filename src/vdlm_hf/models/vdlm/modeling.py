@@ -94,13 +94,7 @@ class VDLMForLatentDiffusion(ModelWithEncoder, VDLMGenerationMixin):
         """The likeliest spans for whole plans, shaped as in the output of `generate`."""
         if self.renders_in_context:
             settings = self.generation_config.overridden(
-                temperature=0.0,
-                num_return_sequences=1,
-                render=True,
-                anchor=False,
-                max_new_tokens=None,
-                seed=0,
-                best_of=1,
+                temperature=0.0, num_return_sequences=1, render=True, anchor=False, max_new_tokens=None, seed=0
             )
             return self.generate(prompts, latents=latents, span_mask=span_mask, generation_config=settings).steps or []
         options = self.generation_config.rendering | {"embedder": HypothesisEmbedder(self.encoder)}

@@ -27,8 +27,8 @@ class VDLMGenerationConfig(SamplingSettings):
         top_p, top_k: Sample only among the renderer's likeliest tokens: this share of the probability, or this many.
         max_new_tokens: The most renderer tokens in a whole text.
         num_return_sequences: Samples for each prompt. They are consecutive in the output.
-        best_of: Where a text scores under a half, sample others, up to this many in all, and keep the best. It needs a
-            renderer that reads its context, and does not apply while sampling.
+        best_of: Where a text is doubtful, sample others, up to this many in all, and keep the one that is likeliest
+            both forwards and backwards. It needs a renderer that reads its context, and does not apply while sampling.
         anchor: Render each span as it is committed, and show the planner that text's latent.
         render: If false, the renderer is never called and only latents come back.
         num_corrections: The most corrections of a span, by a renderer of latents alone.
