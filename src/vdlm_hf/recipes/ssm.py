@@ -12,7 +12,7 @@ from ..models.ssm_mdlm import SSMMDLM
 from ..trainers.ssm.preparation import tokenized
 from .base import Predictions, Recipe, say
 from .ssm_defaults import SSMOptions, starting_model, training_arguments
-from .ssm_stage import RecipeTrainer
+from .ssm_stage import RecipeTrainer, evenly_spaced
 
 GREEDY = {"order": "confidence", "temperature": 0.0, "threshold": None, "remasking": 0.0, "num_return_sequences": 1}
 SAMPLERS: tuple[dict[str, Any], ...] = (
@@ -29,6 +29,7 @@ FREE_TEXT = {"order": "ancestral", "temperature": 1.0, "top_p": 0.9, "max_new_to
 SAMPLING_BLOCK = 4
 # Each is generated once for every sampler, which a pretrained model on a CPU feels.
 MOST_PROMPTS, MOST_PROMPTS_IF_SLOW = 300, 100
+MOST_LIKELIHOOD_ROWS_IF_SLOW = 256
 LIKELIHOOD_SCORES = ("ppl", "ppl_stderr", "nll", "nll_stderr")
 
 
@@ -55,6 +56,9 @@ class SSMRecipe(Recipe[SSMOptions]):
         self.prompted = rows.development and _some_prompts(
             rows.development, MOST_PROMPTS_IF_SLOW if is_slow else MOST_PROMPTS
         )
+        if is_slow:
+            self.evaluation_ids = evenly_spaced(self.evaluation_ids, MOST_LIKELIHOOD_ROWS_IF_SLOW)
+        self.facts["likelihood_rows"] = len(self.evaluation_ids)
         if all(prompt is None for prompt, _ in texts):
             settings = FREE_TEXT | {"block_size": None, "threshold": None}
         else:

@@ -20,6 +20,10 @@ LEAST_STEP_SHARE = 0.25
 SOLVED_ERROR, LEAST_GAIN = 0.01, 0.02
 
 
+def evenly_spaced(rows: Dataset, most: int) -> Dataset:
+    return rows.select(range(0, len(rows), -(-len(rows) // most)))
+
+
 class RecipeTrainer(SSMMDLMTrainer):
     # The recipe merges an adapter into its model.
     stores_base = False
@@ -27,9 +31,7 @@ class RecipeTrainer(SSMMDLMTrainer):
     def plan(self, held_out: Dataset | None, prompted: Dataset | None) -> None:
         """Without `held_out` ids the run takes all its steps. `prompted` rows are checked for their whole texts."""
         steps = self.args.max_steps
-        ids = held_out and held_out.select(
-            range(0, len(held_out), -(-len(held_out) // (MOST_CHECKED_BATCHES * self.args.eval_batch_size)))
-        )
+        ids = held_out and evenly_spaced(held_out, MOST_CHECKED_BATCHES * self.args.eval_batch_size)
         self.plateau = StopAtPlateau(
             partial(self._check, ids, prompted),
             interval=CHECK_INTERVAL if held_out is not None else steps,
