@@ -36,8 +36,8 @@ RL_ARMS = {
     "paper": PAPER | {"encoder_dtype": "auto"},
     "pathwise": {},
     "pathwise_sft": {"mix": True},
-    "ppo": {"estimator": "ppo"},
-    "ppo_value": {"estimator": "ppo", "use_value_network": True},
+    "ppo": {"estimator": "ppo", "sigma": 0.2},
+    "ppo_value": {"estimator": "ppo", "use_value_network": True, "sigma": 0.2},
 }
 # One change each from PPO's defaults. They are scored on development prompts, never on the test prompts.
 TRIALS = {
@@ -120,7 +120,7 @@ class Experiment:
         self.result("start")
         if TRIALS[name] is None:
             return self.scores(AutoModel.from_pretrained(self.start), self.development)
-        trainer = self.rl_trainer(estimator="ppo", max_steps=TRIAL_STEPS, **TRIALS[name])
+        trainer = self.rl_trainer(estimator="ppo", max_steps=TRIAL_STEPS, **{"sigma": 0.2} | TRIALS[name])
         return {"seconds": timed_training(trainer), **self.scores(trainer.model, self.development)}
 
     def control(self):

@@ -30,13 +30,13 @@ from .context import LEFT_TO_RIGHT_SHARE, PlanInputs, span_figures
 from .guesses import planner_guesses
 from .latent import LatentTrainer
 from .muon import parameter_groups
-from .noise import blurred
+from .noise import LatentBlur
 from .renderer_arguments import RendererTrainingArguments
 from .renderer_init import fit_to_encoder, renderer_for
 from .starting import damped_occurrences, load_if_ours, span_bounds
 from .stored_embeddings import StorageSimulator, StoredEncoding, for_stored_embeddings
 
-SPANS_FOR_STATISTICS, ROWS_FOR_TRUST = 4096, 1024
+ROWS_FOR_TRUST = 1024
 # Every few steps each row also gives a span to write from its latent alone, so that `invert` keeps working.
 STEPS_PER_INVERSION = 6
 SUBSTITUTED_SHARE = 0.1
@@ -95,19 +95,17 @@ class RendererTrainer(LatentTrainer):
 
         data = self.sample
         self.storage = StorageSimulator(renderer.encoder, data.embeddings, self.args)
-        sample = data.occurrences[:: len(data.occurrences) // SPANS_FOR_STATISTICS + 1]
-        latents = renderer.encoder.project(data.embeddings.stack(sample))
-        self.latent_mean, self.latent_scale = latents.mean(0), float(latents.var(0, correction=0).mean().sqrt())
+        self.blur = LatentBlur(data, renderer.encoder, self.args.noise_level)
         self.mean_tokens = sum(data.lengths) / len(data)
         if renderer.reads_context:
             self.mean_plan_tokens = sum(data.span_tokens) / len(data)
             self.mean_tokens = sum(data.span_tokens) / len(data.occurrences)
             data.renamer, data.substituted_share = Renamer(examples, self.args.renamed_share), SUBSTITUTED_SHARE
             self.plan_inputs = PlanInputs(
-                renderer, self.guessing_planner, self.args.guess_share if self.planner else 0, self._blur
+                renderer, self.guessing_planner, self.args.guess_share if self.planner else 0, self.blur
             )
         # A planner's prediction for each occurrence of a span. Splices come last, and have none.
-        self.guesses = latents[:0].cpu()
+        self.guesses = torch.zeros(0, renderer.encoder.config.output_size)
         self.wants_guesses = args.guess_share and args.paper_noise is None and not is_stream(train_dataset)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -299,10 +297,7 @@ class RendererTrainer(LatentTrainer):
             starts = clean.index_put((chosen.to(clean.device),), self.guesses[occurrences[chosen]].to(clean))
         # A planner that knows its training rows by heart guesses them far better than it will new ones.
         errors = (starts - clean).square().mean(1, keepdim=True)
-        return self._blur(starts, draws, errors)
-
-    def _blur(self, latents: torch.Tensor, draws: RowDraws, errors: torch.Tensor) -> torch.Tensor:
-        return blurred(latents, self.latent_mean, self.latent_scale, self.args.noise_level, draws, errors)
+        return self.blur(starts, draws, errors)
 
     @torch.no_grad()
     def _hypotheses(

@@ -1,7 +1,6 @@
 """The supervised loss on worked solutions that RL mixes in."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +10,10 @@ from ...data.renaming import Renamer
 from ...models.draws import RowDraws
 from ...models.vdlm import VDLMForLatentDiffusion
 from ..context import Batch, PlanInputs, span_figures
-from ..noise import blurred
+from ..noise import LatentBlur
 from ..options import RendererOptions
 from ..planner import masked_plans, read_plans
-from ..renderer import SPANS_FOR_STATISTICS, SUBSTITUTED_SHARE
+from ..renderer import SUBSTITUTED_SHARE
 from ..renderer_arguments import CONTEXT_DEFAULTS
 from .arguments import LatentTraceRLTrainingArguments
 
@@ -31,10 +30,7 @@ class WorkedSolutions:
         if texts is not None:
             texts.renamer = Renamer(examples, CONTEXT_DEFAULTS["renamed_share"])
             texts.substituted_share = SUBSTITUTED_SHARE
-            sample = texts.occurrences[:: len(texts.occurrences) // SPANS_FOR_STATISTICS + 1]
-            latents = model.encoder.project(texts.embeddings.stack(sample))
-            spread = latents.mean(0), float(latents.var(0, correction=0).mean().sqrt()), RendererOptions.noise_level
-            blur = partial(_blur, spread)
+            blur = LatentBlur(texts, model.encoder, RendererOptions.noise_level)
             self.plan_inputs = PlanInputs(model.renderer, model, CONTEXT_DEFAULTS["guess_share"], blur)
 
     def losses(self, visits: list[int], prepare: Callable[[Batch], Batch]) -> dict[str, torch.Tensor]:
@@ -46,9 +42,3 @@ class WorkedSolutions:
             total, _ = span_figures(model.renderer(plans=written).plan_logits, written.spans)
             losses["sft_renderer_loss"] = total * len(self.texts) / (len(visits) * sum(self.texts.span_tokens))
         return losses
-
-
-def _blur(
-    spread: tuple[torch.Tensor, float, float], latents: torch.Tensor, draws: RowDraws, errors: torch.Tensor
-) -> torch.Tensor:
-    return blurred(latents, *spread, draws, errors)
