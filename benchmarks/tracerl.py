@@ -13,7 +13,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-import yaml
 from training import QUIET, timed_training
 from transformers import AutoModel
 
@@ -30,10 +29,8 @@ def ends_in_the_answer(completions, answer):
     return [text.endswith(right) for text, right in zip(completions, answer, strict=True)]
 
 
-PAPER = yaml.safe_load((Path(__file__).parents[1] / "examples/configs/paper_tracerl.yaml").read_text())
 RL_ARMS = {
     "checker": {"rewards": ends_in_the_answer},
-    "paper": PAPER | {"encoder_dtype": "auto"},
     "pathwise": {},
     "pathwise_sft": {"mix": True},
     "ppo": {"estimator": "ppo", "sigma": 0.2},
@@ -157,7 +154,7 @@ def main():
     parser.add_argument("--default_model", action="store_true", help="start from vdlm train's defaults")
     parser.add_argument("--encoder")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
-    parser.add_argument("--arms", nargs="+", choices=[*ARMS, "checker", "paper", *TRIALS], default=ARMS)
+    parser.add_argument("--arms", nargs="+", choices=[*ARMS, "checker", *TRIALS], default=ARMS)
     parser.add_argument("--trials", dest="arms", action="store_const", const=list(TRIALS), help="try PPO's options")
     options = parser.parse_args()
     experiments = [Experiment(options, seed) for seed in options.seeds]

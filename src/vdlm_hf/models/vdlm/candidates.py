@@ -32,7 +32,8 @@ def two_way_log_probabilities(
     plans, tokenizer, device = output.steps or [], model.renderer.tokenizer, model.device
     keys = [(request.prompt, *spans) for request, spans in zip(requests, plans, strict=True)]
     rows = list({keys[row]: row for row in output.scores.nonzero()[:, 0].tolist()}.values())
-    totals, slots = {}, torch.arange(model.config.num_slots, device=device)
+    totals: dict[tuple[str, ...], float] = {}
+    slots = torch.arange(model.config.num_slots, device=device)
     for batch in batches_by_length([len("".join(keys[row])) for row in rows], 4 * CPU_BATCH_TOKENS):
         own = [rows[index] for index in batch]
         prompts = {requests[row].prompt: requests[row].ids for row in own}

@@ -59,7 +59,7 @@ def collect_texts(
     rollout: TextRollout, advantages: torch.Tensor, args: LatentTraceRLTrainingArguments, start_id: int
 ) -> Experience:
     """What updates need from a rollout: each distinct plan that has something to teach, with its share of the loss."""
-    steps, group = rollout.trace.sum(1), args.num_generations
+    steps, group = rollout.trace.sum(1), args.num_generations or 1
     # The first of equal plans stands for them all. A reward may be random, so they count with their mean advantage.
     firsts: dict[object, int] = {}
     keys = enumerate(zip(rollout.ids, steps.tolist(), strict=True))

@@ -272,7 +272,7 @@ class LatentTraceRLTrainer(LatentTrainer):
                 self.base_model.renderer.context().trust.copy_(shared["trust"])
             self.rewards.threshold, self.experiences = shared["threshold"], own["experiences"]
 
-    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> EvalLoopOutput:
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> EvalLoopOutput:  # type: ignore[override]
         self.evaluated = dataloader.dataset
         return super().evaluation_loop(dataloader, *args, **kwargs)
 
