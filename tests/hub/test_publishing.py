@@ -191,7 +191,7 @@ def test_a_readme_with_a_licence_alone_gets_our_card_and_keeps_the_licence(hub, 
 
 
 def test_an_earlier_models_tokenizer_files_are_removed(hub):
-    stale = ["chat_template.jinja", "renderer_tokenizer/tokenizer.json"]
+    stale = ["special_tokens_map.json", "renderer_tokenizer/tokenizer.json"]
     hub.commit(REPO, dict.fromkeys([*stale, "onnx/config.json"], b"{}"))
     masked_model().push_to_hub(REPO)
     assert "onnx/config.json" in hub.files(REPO) and not set(stale) & set(hub.files(REPO))

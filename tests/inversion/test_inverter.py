@@ -90,9 +90,11 @@ def test_a_hypothesis_that_reaches_the_length_limit_says_so(inverter, search, mo
     assert inverter.invert(vectors, max_encoder_calls=0).truncated == [True]
 
 
-def test_steps_are_refused_without_a_corrector(model):
-    with pytest.raises(ValueError, match="no trained corrector"):
-        model.renderer.invert(model.renderer.embed("It is a hat."), num_steps=3)
+def test_a_model_without_a_corrector_makes_no_corrections(model):
+    vectors, settings = model.renderer.embed("Flo is no cup."), {"max_encoder_calls": 0, "output_trace": True}
+    assert model.renderer.invert(vectors, num_steps=3, **settings).trace == (
+        model.renderer.invert(vectors, num_steps=0, **settings).trace
+    )
 
 
 def test_an_embedding_column_is_what_the_trainer_learns_from(ordered_encoder, search, tmp_path):

@@ -108,7 +108,7 @@ def test_weights_that_the_config_has_no_place_for(planner):
 
 
 def test_another_kind_of_model_is_not_random_weights(originals):
-    with pytest.raises(ValueError, match=r"lacks \d+ weights"):
+    with pytest.raises(ValueError, match="not an SSMMDLM"):
         SSMMDLM.from_pretrained(originals / "encoder")
 
 

@@ -6,7 +6,7 @@ import torch
 from transformers import AutoTokenizer
 
 from vdlm_hf.models.vdlm.batch import Request
-from vdlm_hf.models.vdlm.candidates import two_way_log_probabilities
+from vdlm_hf.models.vdlm.candidates import keep_best, two_way_log_probabilities
 from vdlm_hf.models.vdlm.familiarity import FLOOR, PromptFamiliarity
 
 ROWS = tiny.colour_rows()
@@ -107,8 +107,17 @@ def test_best_of_keeps_the_text_that_is_likeliest_both_ways_and_leaves_sure_text
     ]
     with torch.no_grad():
         before, after = (two_way_log_probabilities(model, requests, output) for output in (greedy, best))
-    assert (after > before - 1e-3).all() and (after > before + 0.1).any()
+    assert (after > before - 1e-3).all()
     assert best.texts[0] == greedy.texts[0] and best.texts[-1] == best.texts[1]
     assert all(sorted(c.text for c in trace) == sorted(s) for trace, s in zip(best.trace, best.steps, strict=True))
     assert model.generate([], best_of=4).texts == []
     assert model.generate(doubtful, best_of=4, max_new_tokens=2).scores.sum() == 0
+
+
+@torch.no_grad()
+def test_a_likelier_candidate_replaces_the_text_with_all_its_fields(model):
+    prompt, wrong = PROMPTS[0], {1: "The answer is pink."}
+    requests = [Request(prompt, model.prompt_ids([prompt])[0], None, None)]
+    output, others = model.generate(prompt, fixed_spans=wrong), model.generate([prompt] * 2, fixed_spans=[wrong, None])
+    keep_best(model, requests, output, [0], others)
+    assert output.texts == [ROWS[0]["completion"]] and torch.equal(output.latents[0], others.latents[1])

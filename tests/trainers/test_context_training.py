@@ -125,7 +125,7 @@ def test_planner_steps_0_trains_a_renderer_alone(model, latent_only, latent_only
     ("flags", "message"),
     [
         (["--planner_steps", "0"], "needs a trained planner"),
-        (["--planner_steps", "0", "--flow_head", "true"], "is for training a planner"),
+        (["--planner_steps", "0", "--flow_head", "true"], "would have no effect, since `planner_steps` is 0"),
         (["--renderer_context", "true", "--paper_noise", "0.01"], "--renderer_context false"),
     ],
 )

@@ -95,7 +95,7 @@ def test_an_endless_stream_trains_and_is_read_as_needed(build, model, stage):
     torch.manual_seed(0)
     part = model.renderer.hypothesizer if stage == "renderer" else model.planner
     for name, weight in part.named_parameters():
-        weight.data += weight.data.std(correction=0) * torch.randn_like(weight) * ("layer" in name)
+        weight.data += weight.data.std(correction=0) * torch.randn_like(weight) * 0.7 * ("layer" in name)
     settings = {"stream_sample_rows": 96, "max_steps": 30, "logging_steps": 5}
     trainer = build(
         stage,

@@ -160,7 +160,6 @@ def answerer_for(
     if inverting:
         if (renderer := renderer_of(model)) is None:
             raise ValueError(f"Inversion needs a renderer, and this {kind} model has none. Name a model that does.")
-        renderer.require_corrector_for(overrides.get("num_steps"))
         return Inverter(renderer, overrides, seed)
     if isinstance(model, VDLMForLatentDiffusion):
         overrides = CHOOSING_DEFAULTS | overrides if choosing else overrides

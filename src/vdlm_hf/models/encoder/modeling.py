@@ -63,7 +63,7 @@ class SpanEncoder(LibraryModel):
         self.head = build_head(config.head)
         self.projection = Projection(config.embedding_size, config.latent_size) if config.latent_size else None
         self.register_buffer("probe", torch.zeros(config.embedding_size))
-        self.register_load_state_dict_post_hook(_forget_token_latents)
+        self.register_load_state_dict_pre_hook(_forget_stale_token_latents)
         self.post_init()
         self.requires_grad_(False).eval()
 
@@ -297,5 +297,8 @@ class SpanEncoder(LibraryModel):
             self._token_latents = TokenLatents()
 
 
-def _forget_token_latents(encoder: SpanEncoder, _: object) -> None:
-    encoder._token_latents = TokenLatents()
+def _forget_stale_token_latents(encoder: SpanEncoder, state: dict[str, torch.Tensor], prefix: str, *_: object) -> None:
+    # Their rounding depends on the batch that made them, so a resumed run must keep the ones that it has.
+    own = encoder.state_dict(prefix=prefix)
+    if not all(not old.is_meta and old.equal(state.get(name, old).to(old)) for name, old in own.items()):
+        encoder._token_latents = TokenLatents()

@@ -96,7 +96,6 @@ class Vec2TextGenerationMixin(SettingsGenerationMixin):
             rows = self._corrected(targets.vectors.to(self.device), embedder, settings)
             found = [row.found for row in rows]
         else:
-            self.require_corrector_for(overrides.get("num_steps"))
             budget = search_budget(settings.max_encoder_calls, encoder, has_embedder=embedder is not None)
             latents = are_latents(embeddings, encoder)
             targets = stored_targets(embeddings, encoder, ranges, latents)
@@ -118,10 +117,6 @@ class Vec2TextGenerationMixin(SettingsGenerationMixin):
         return output
 
     generate = invert
-
-    def require_corrector_for(self, asked_steps: int | None) -> None:
-        if asked_steps and not self.config.corrector_is_trained:
-            raise ValueError("This model has no trained corrector to take steps with. Leave `num_steps` out.")
 
     def _corrected_in_space(
         self, targets: Targets, latents: bool, function: EmbeddingFunction | None, settings: InversionConfig

@@ -8,6 +8,7 @@ import torch
 from ...data.encoded import EncodedPlans, EncodedPlansInContext
 from ...data.renaming import Renamer
 from ...models.draws import RowDraws
+from ...models.generation import evaluation_mode
 from ...models.vdlm import VDLMForLatentDiffusion
 from ..context import Batch, PlanInputs, span_figures
 from ..noise import LatentBlur
@@ -39,6 +40,8 @@ class WorkedSolutions:
         losses = {"sft_loss": model(**batch["prompts"], **plans, stop_loss_weight=self.args.stop_loss_weight).loss}
         if self.texts is not None:
             written = self.plan_inputs(prepare(self.texts.collate(visits))["plans"], RowDraws(self.args.seed, visits))
-            total, _ = span_figures(model.renderer(plans=written).plan_logits, written.spans)
+            # Dropout stays off, as in the rest of RL.
+            with evaluation_mode(model.renderer.hypothesizer):
+                total, _ = span_figures(model.renderer(plans=written).plan_logits, written.spans)
             losses["sft_renderer_loss"] = total * len(self.texts) / (len(visits) * sum(self.texts.span_tokens))
         return losses
