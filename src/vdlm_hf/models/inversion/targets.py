@@ -206,8 +206,7 @@ def targets_of_texts(
 
 def _gap(dtype: torch.dtype, encoder: SpanEncoder) -> float:
     """Wider where the vectors were stored in bfloat16, or where the encoder computes in half precision."""
-    is_own = encoder.config.api or encoder.config.stored
-    computed = torch.finfo(encoder.dtype if is_own else encoder.backbone.dtype).eps
+    computed = torch.finfo(torch.float32 if encoder.config.api else encoder.backbone.dtype).eps
     return max(EXACT_GAP, 0.1 * torch.finfo(dtype).eps ** 2, 2 * computed**2)
 
 

@@ -60,6 +60,7 @@ class BatchGeneration:
         elif settings.render:
             options = settings.rendering | {"output_trace": True, "embedder": embedder}
             self.renderer = LatentRenderer(partial(model.renderer.invert, **options))
+        self.samples_latents = model.planner.flow is not None and self.given_latents is None
         self.flow_noise: torch.Tensor | None = None
 
     def _starting_plan(self) -> tuple[Plan, dict[Place, str]]:
@@ -125,7 +126,7 @@ class BatchGeneration:
         for revision in range(settings.num_revisions + 1):
             if revision:
                 plan = remask_least_certain(plan, ~self.start.span_mask, settings.revision_fraction)
-            if settings.sampling_temperature and self.model.planner.flow and self.given_latents is None:
+            if settings.sampling_temperature and self.samples_latents:
                 noise = self.draws.normal(*plan.latents.shape[1:]).to(self.model.device)
                 self.flow_noise = settings.sampling_temperature * noise
             steps = []

@@ -45,6 +45,8 @@ class TextSampler:
         )
         requests = [Request(prompt, [], None, None) for prompt in prompts for _ in range(group_size)]
         generation = BatchGeneration(self.model, requests, settings, draws, self.embedder, memory)
+        # A flow head's noise is no part of the tokens' probabilities.
+        generation.samples_latents = False
         (steps,) = generation.denoise()
         self.embedder.forget_if_full()
         assert generation.drafter is not None
