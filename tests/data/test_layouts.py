@@ -128,3 +128,9 @@ def test_unused_columns_are_named_once(tmp_path, capsys, row, options, unused):
 def test_a_trainers_unused_columns_are_named(capsys):
     read_examples([{"text": "a", "weight of this row": 2}], 4, 160)
     assert capsys.readouterr().err == "Columns not used: weight of this row\n"
+
+
+def test_an_input_is_not_joined_to_a_conversation():
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Secret"}]
+    with pytest.raises(ValueError, match="`instruction` that is text"):
+        read_prompts([{"instruction": turns, "input": "x", "output": "y"}])

@@ -100,6 +100,8 @@ def _sources(present: Sequence[str], named: dict[str, str]) -> dict[str, str]:
 
 def _with_input(row: dict[str, Any]) -> dict[str, Any]:
     instruction, given = row["prompt"], "" if row[INPUT] is None else str(row[INPUT])
+    if given.strip() and isinstance(instruction, list | dict):
+        raise ValueError("An `input` joins an `instruction` that is text. For conversations, use a `messages` column.")
     return {"prompt": f"{instruction}\n\n{given}" if given.strip() and instruction is not None else instruction}
 
 
