@@ -1,7 +1,6 @@
 """What every recipe shares: from rows to a scored model in its folder, with a card and a report."""
 
 import os
-import sys
 from abc import ABC, abstractmethod
 from dataclasses import asdict
 from functools import reduce
@@ -15,6 +14,7 @@ from transformers import PreTrainedModel, ProgressCallback, Trainer
 
 from ..claiming import digest
 from ..data.examples import as_dataset
+from ..data.notices import notify
 from ..evaluation.overlap import TrainingRecord, prompt_and_text
 from ..hub.cards import write_card
 from ..hub.files import holds_whole_model
@@ -101,7 +101,7 @@ class Recipe(ABC, Generic[OptionsT]):
         if trainer.pop_callback(ProgressCallback):
             trainer.add_callback(StageProgress(f"Training the {name}"))
         if checkpoint := last_finished_checkpoint(trainer.args.output_dir):
-            say(f"Continuing the {name} from {Path(checkpoint).name}")
+            notify(f"Continuing the {name} from {Path(checkpoint).name}")
         trainer.train(resume_from_checkpoint=checkpoint)
         # Scores are those of the model as it will load: without the trainer's mixed precision.
         trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False).eval()
@@ -112,7 +112,7 @@ class Recipe(ABC, Generic[OptionsT]):
     def run(self) -> tuple[dict[str, Any], Predictions]:
         """The metrics, and a prediction for every evaluation row that has a score."""
         if results := self.folder.results():
-            say(f"{self.folder.path} already holds this run, finished.")
+            notify(f"{self.folder.path} already holds this run, finished.")
             return results
         self.prepare()
         options, path = self.options, self.folder.path
@@ -120,7 +120,7 @@ class Recipe(ABC, Generic[OptionsT]):
             model = self.train()
             model.save_pretrained(path)
             self._trained_on.save(path)
-            say(f"Scoring {len(self.rows.evaluation)} evaluation rows")
+            notify(f"Scoring {len(self.rows.evaluation)} evaluation rows")
             scores, predictions = self.evaluate(model)
             task = options.generated_task if self.answers_prompts and not options.eval_dataset_name else None
             if task and task.verify and predictions:
@@ -138,7 +138,7 @@ class Recipe(ABC, Generic[OptionsT]):
         record = self._trained_on | TrainingRecord.of_rows(self.rows.development or ())
         overlap = record.overlap(map(prompt_and_text, self.rows.evaluation))
         if count := overlap["overlapping_prompts"]:
-            say(f"{count} of the evaluation prompts were trained on, which flatters the scores")
+            notify(f"{count} of the evaluation prompts were trained on, which flatters the scores")
         return overlap
 
     def _identity(self) -> dict[str, Any]:
@@ -149,7 +149,3 @@ class Recipe(ABC, Generic[OptionsT]):
                 identity[name] = weights_digest(path) if holds_whole_model(path) else digest(str(path.resolve()))
         parts = (self.rows.train, self.rows.development, self.rows.evaluation)
         return identity | {"data": digest([[digest(batch) for batch in rows.iter(4096)] for rows in parts if rows])}
-
-
-def say(message: str) -> None:
-    print(message, file=sys.stderr)

@@ -6,11 +6,12 @@ from typing import Any
 from datasets import Dataset
 from transformers import PreTrainedModel, set_seed
 
+from ..data.notices import notify
 from ..data.packing import read_texts
 from ..evaluation.scoring import score_rows
 from ..models.ssm_mdlm import SSMMDLM
 from ..trainers.ssm.preparation import tokenized
-from .base import Predictions, Recipe, say
+from .base import Predictions, Recipe
 from .ssm_defaults import SSMOptions, starting_model, training_arguments
 from .ssm_stage import RecipeTrainer, evenly_spaced
 
@@ -72,7 +73,7 @@ class SSMRecipe(Recipe[SSMOptions]):
         self.likelihood = self.trainer.likelihood(self.evaluation_ids)
         model = self.trainer.model.merge_and_unload() if self.options.use_peft else self.trainer.denoiser
         if self.prompted:
-            say("Choosing the sampler on held-out training rows")
+            notify("Choosing the sampler on held-out training rows")
             model.generation_config = model.generation_config.overridden(**best_sampler(model, self.prompted))
         return model
 

@@ -6,6 +6,7 @@ from datasets import Dataset
 from transformers import PreTrainedModel
 
 from ..data.examples import read_examples
+from ..data.notices import notify
 from ..evaluation.scoring import scorable, score
 from ..models.loading import renderer_of
 from ..models.vdlm import VDLMForLatentDiffusion
@@ -17,7 +18,7 @@ from ..trainers.renderer import RendererTrainer
 from ..trainers.renderer_arguments import RendererTrainingArguments
 from ..trainers.renderer_init import refuse_another_shape
 from ..trainers.starting import load_if_ours, refuse_another_encoder, refuse_conflicts, span_bounds
-from .base import Predictions, Recipe, say
+from .base import Predictions, Recipe
 from .rl_stage import RLStage
 from .sampler import best_sampler
 from .vdlm_options import NEW_RENDERER_OPTIONS, VDLMOptions
@@ -49,10 +50,10 @@ class VDLMRecipe(Recipe[VDLMOptions]):
             if isinstance(trainer, PlannerTrainer):
                 self.facts["indistinguishable_spans"] = trainer.indistinguishable
         if self.development:
-            say("Choosing the sampler on held-out training rows")
+            notify("Choosing the sampler on held-out training rows")
             model.generation_config = model.generation_config.overridden(**best_sampler(model, self.development))
         self.facts["rl_stage"] = self.rl_stage.run(model, self.rows.train, self.development, self.run_trainer)
-        say(f"Latent RL {self.facts['rl_stage']}")
+        notify(f"Latent RL {self.facts['rl_stage']}")
         return model
 
     def evaluate(self, model: PreTrainedModel) -> tuple[dict[str, float], Predictions]:
@@ -81,7 +82,7 @@ class VDLMRecipe(Recipe[VDLMOptions]):
         else:
             is_described = given(options, *NEW_RENDERER_OPTIONS) and not options.renderer_name_or_path
             if is_described and options.planner_steps == 0:
-                say("Training a new renderer, since options describe one")
+                notify("Training a new renderer, since options describe one")
                 model.detach_renderer()
             stages["renderer"] = RendererTrainer(model, renderer_args, self.rows.train)
         for trainer in stages.values() if self.rows.development else ():

@@ -10,7 +10,7 @@ from ..data.cache import EncodingCache
 from ..data.streaming import is_stream
 from ..models.encoder import SpanEncoder
 from ..models.hardware import available_device
-from ..options import given, option
+from ..options import given, option, require_at_least
 from .arguments import StageArguments
 from .options import EncoderOptions
 from .sizing import default_steps
@@ -58,9 +58,7 @@ class LatentArguments(EncoderOptions, StageArguments):
         super().__post_init__()
 
     def require_at_least(self, minimum: float, *names: str) -> None:
-        for name, value in given(self, *names).items():
-            if not value >= minimum:
-                raise ValueError(f"`{name}` must be at least {minimum}, but is {value}.")
+        require_at_least(self, **dict.fromkeys(names, minimum))
 
     def require_share(self, *names: str) -> None:
         for name, value in given(self, *names).items():

@@ -5,9 +5,10 @@ from numbers import Real
 from typing import Any
 
 from ..generation import SamplingSettings
+from ..vec2text.generation import MAX_BEAM_WIDTH
 from .sampling import ORDERS
 
-MOST_REVISIONS, WIDEST_BEAM, MOST_SAMPLES = 256, 256, 100_000
+MOST_REVISIONS, MOST_SAMPLES = 256, 100_000
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -76,8 +77,8 @@ class VDLMGenerationConfig(SamplingSettings):
                 self.require_integer(name, minimum=1)
         self.require_integer("num_revisions", 0, MOST_REVISIONS)
         self.require_integer("num_corrections", minimum=0)
-        self.require_integer("sequence_beam_width", 0, WIDEST_BEAM)
-        self.require_integer("best_of", 1, WIDEST_BEAM)
+        self.require_integer("sequence_beam_width", 0, MAX_BEAM_WIDTH)
+        self.require_integer("best_of", 1, MAX_BEAM_WIDTH)
         self.require_integer("batch_size", minimum=1)
         self.require_integer("num_return_sequences", 1, MOST_SAMPLES)
         if not isinstance(self.threshold, Real) or not 0 <= self.threshold <= 1:

@@ -32,7 +32,7 @@ class TextSampler:
     """Writes texts as `generate` does, with the model's saved order."""
 
     def __init__(self, model: VDLMForLatentDiffusion) -> None:
-        # Most spans recur from step to step, and encoding them is the largest cost.
+        # Most spans recur from step to step, so their latents are kept.
         self.model, self.embedder = model, HypothesisEmbedder(model.encoder)
 
     @torch.no_grad()
